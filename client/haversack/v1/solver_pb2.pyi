@@ -68,7 +68,7 @@ class SolveResponse(_message.Message):
     def __init__(self, saved: _Optional[_Iterable[int]] = ..., memory_used: _Optional[_Union[Number, _Mapping]] = ..., runtime_saved: _Optional[_Union[Number, _Mapping]] = ..., optimal: bool = ..., upper_bound: _Optional[_Union[Number, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class Graph(_message.Message):
-    __slots__ = ("forward_operations", "flops", "moved_bytes", "scratch_bytes", "sizes", "producers", "readers", "read_tensors", "outputs", "must_save", "never_save", "fused")
+    __slots__ = ("forward_operations", "flops", "moved_bytes", "scratch_bytes", "sizes", "producers", "readers", "read_tensors", "outputs", "must_save", "never_save", "fused", "costs", "save_costs", "fused_differently", "in_place", "corrections")
     FORWARD_OPERATIONS_FIELD_NUMBER: _ClassVar[int]
     FLOPS_FIELD_NUMBER: _ClassVar[int]
     MOVED_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -81,6 +81,11 @@ class Graph(_message.Message):
     MUST_SAVE_FIELD_NUMBER: _ClassVar[int]
     NEVER_SAVE_FIELD_NUMBER: _ClassVar[int]
     FUSED_FIELD_NUMBER: _ClassVar[int]
+    COSTS_FIELD_NUMBER: _ClassVar[int]
+    SAVE_COSTS_FIELD_NUMBER: _ClassVar[int]
+    FUSED_DIFFERENTLY_FIELD_NUMBER: _ClassVar[int]
+    IN_PLACE_FIELD_NUMBER: _ClassVar[int]
+    CORRECTIONS_FIELD_NUMBER: _ClassVar[int]
     forward_operations: int
     flops: _containers.RepeatedScalarFieldContainer[int]
     moved_bytes: _containers.RepeatedScalarFieldContainer[int]
@@ -93,7 +98,12 @@ class Graph(_message.Message):
     must_save: _containers.RepeatedScalarFieldContainer[int]
     never_save: _containers.RepeatedScalarFieldContainer[int]
     fused: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, forward_operations: _Optional[int] = ..., flops: _Optional[_Iterable[int]] = ..., moved_bytes: _Optional[_Iterable[int]] = ..., scratch_bytes: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ..., producers: _Optional[_Iterable[int]] = ..., readers: _Optional[_Iterable[int]] = ..., read_tensors: _Optional[_Iterable[int]] = ..., outputs: _Optional[_Iterable[int]] = ..., must_save: _Optional[_Iterable[int]] = ..., never_save: _Optional[_Iterable[int]] = ..., fused: _Optional[_Iterable[int]] = ...) -> None: ...
+    costs: _containers.RepeatedScalarFieldContainer[int]
+    save_costs: _containers.RepeatedScalarFieldContainer[int]
+    fused_differently: _containers.RepeatedScalarFieldContainer[int]
+    in_place: _containers.RepeatedScalarFieldContainer[int]
+    corrections: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, forward_operations: _Optional[int] = ..., flops: _Optional[_Iterable[int]] = ..., moved_bytes: _Optional[_Iterable[int]] = ..., scratch_bytes: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ..., producers: _Optional[_Iterable[int]] = ..., readers: _Optional[_Iterable[int]] = ..., read_tensors: _Optional[_Iterable[int]] = ..., outputs: _Optional[_Iterable[int]] = ..., must_save: _Optional[_Iterable[int]] = ..., never_save: _Optional[_Iterable[int]] = ..., fused: _Optional[_Iterable[int]] = ..., costs: _Optional[_Iterable[int]] = ..., save_costs: _Optional[_Iterable[int]] = ..., fused_differently: _Optional[_Iterable[int]] = ..., in_place: _Optional[_Iterable[int]] = ..., corrections: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PlanPeakRequest(_message.Message):
     __slots__ = ("graph", "peak_bytes", "effort", "required_revision")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from haversack.errors import InvalidReply
+from haversack.errors import InvalidReply, RevisionMismatch
 from haversack.v1 import solver_pb2 as pb
 from haversack.wire import rpc
 from haversack_solver import REVISION
@@ -48,6 +48,8 @@ def _decode_reply(data: bytes, problem: GraphProblem, required_revision: int) ->
     if not reply.revision:
         raise InvalidReply("the reply has no revision")
     rpc.check_revision(required_revision, reply.revision)
+    if reply.revision == 1 and not problem.graph.is_plain:
+        raise RevisionMismatch("the server has solver revision 1, which cannot read this graph")
     stats = rpc.decode_stats(reply.stats)
     selection = Selection(tuple(reply.saved), reply.peak_bytes, reply.fits, stats)
     try:

@@ -102,7 +102,7 @@ def _review(state: State, index: int) -> None:
         tensor.saved = needed != NEVER and state.marks[written]
         if not state.marks[written]:
             first = min(first, needed)
-            until = max(until, tensor.last if tensor.fused else NONE)
+            until = max(until, tensor.last if tensor.fused_again else NONE)
         totals.work += 8 + tensor.readers_to - tensor.readers_from
 
     begin = NEVER if first == NEVER else _moment(first >> _OPERATION_BITS, index)
@@ -145,7 +145,7 @@ def _book(state: State, tensor: Record, sign: int) -> None:
         if not tensor.output:
             _enter(state, tensor.last if tensor.saved else tensor.own_end, 0, size)
     remade = state.operations[tensor.producer].begin
-    if remade != NEVER and not tensor.fused:
+    if remade != NEVER and not tensor.fused_again:
         _enter(state, remade, size, 0)
         _enter(state, remade if tensor.saved else max(remade, tensor.last), 0, size)
 
@@ -154,12 +154,17 @@ def _book(state: State, tensor: Record, sign: int) -> None:
 def _enter(state: State, moment: int, taken: int, given: int) -> None:
     step, index = moment >> _OPERATION_BITS, moment & _OPERATION_MASK
     operation = state.operations[index]
+    dying = 0
+    if given and abs(given) == operation.reusable:
+        dying = 1 if given > 0 else -1
     if step == index:
         operation.taken += taken
         operation.given += given
+        operation.dying += dying
     else:
         operation.retaken += taken
         operation.regiven += given
+        operation.redying += dying
     _touch(state, step)
 
 
@@ -198,13 +203,20 @@ def _sum_step(state: State, step: int) -> None:
             index, arrival = arrival, operations[arrival].next_arrival
         _link(operations, step, previous, index)
         previous, rerun = index, operations[index]
-        high = max(high, live + rerun.retaken + rerun.scratch)
+        high = max(high, live + _rise(rerun, rerun.retaken, rerun.redying))
         live += rerun.retaken - rerun.regiven
         totals.work += 2
     _link(operations, step, previous, NONE)
     host.first_arrival, host.stale = NONE, False
-    high = max(high, live + host.taken + host.scratch)
+    high = max(high, live + _rise(host, host.taken, host.dying)) + host.correction
     _raise_sums(state, totals.leaves + step, live + host.taken - host.given, high)
+
+
+@helper
+def _rise(operation: Record, taken: int, dying: int) -> int:
+    """The bytes that an operation adds while it runs. Never negative."""
+    reused = operation.reusable if dying and operation.reusable <= taken else 0
+    return int(taken - reused + operation.scratch)
 
 
 @helper

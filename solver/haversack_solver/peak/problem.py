@@ -16,7 +16,7 @@ from haversack_solver.knapsack.problem import MAX_EFFORT
 
 METHOD = "peak"
 FLOPS_PER_BYTE = 10
-"""The price of moving a byte: an A100's float32 rate, 19.5 Tflop/s, over its 2 TB/s."""
+"""The price of moving a byte in a graph without costs: an A100's 19.5 Tflop/s over its 2 TB/s."""
 MAX_ENTRIES = {"operation": 200_000, "tensor": 200_000, "read": 1_000_000}
 MAX_BYTES = 2**55
 MAX_FLOPS = 2**61
@@ -28,7 +28,9 @@ _LENGTHS = {
     "tensor": ("sizes", "producers"),
     "read": ("readers", "read_tensors"),
 }
-_TENSOR_LISTS = ("outputs", "must_save", "never_save", "fused")
+_OPTIONAL = {"costs": "flops", "save_costs": "sizes", "corrections": "flops"}
+"""Columns that are either empty, or as long as another."""
+_TENSOR_LISTS = ("outputs", "must_save", "never_save", "fused", "fused_differently")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +49,11 @@ class Graph:
     must_save: Column
     never_save: Column
     fused: Column
+    costs: Column
+    save_costs: Column
+    fused_differently: Column
+    in_place: Column
+    corrections: Column
 
     @classmethod
     def of(cls, forward_operations: int, **columns: Any) -> "Graph":
@@ -70,6 +77,34 @@ class Graph:
     def forward_tensors(self) -> int:
         """Tensors are in the order of their producers, so those of the forward pass come first."""
         return int(np.searchsorted(self.producers, self.forward_operations))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it uses only the fields that solver revision 1 knows."""
+        return not any(len(getattr(self, name)) for name in COLUMNS[COLUMNS.index("costs") :])
+
+    def rerun_costs(self) -> Column:
+        """Per operation. None is 0, so nothing is rerun for no reason."""
+        costs = self.costs if len(self.costs) else self.flops + FLOPS_PER_BYTE * self.moved_bytes
+        return costs + 1
+
+    def saving_costs(self) -> Column:
+        """Per tensor."""
+        if len(self.save_costs):
+            return self.save_costs
+        costs = np.zeros(len(self.sizes), np.int64)
+        # Written by the forward pass and read back, which fusion would have avoided.
+        costs[self.fused] = 2 * FLOPS_PER_BYTE * self.sizes[self.fused]
+        return costs
+
+    def fused_when_rerun(self) -> Column:
+        return np.setxor1d(self.fused, self.fused_differently)
+
+    def reusable_bytes(self) -> Column:
+        """Per operation: the size of the tensors that its first result may overwrite, or 0."""
+        reusable = np.zeros(self.operations, np.int64)
+        reusable[self.in_place] = self.sizes[np.searchsorted(self.producers, self.in_place)]
+        return reusable
 
 
 COLUMNS = tuple(field.name for field in fields(Graph))[1:]
@@ -104,7 +139,8 @@ def _column(name: str, values: Any) -> Column:
     if array.ndim != 1 or (len(array) and array.dtype.kind not in "iu"):
         raise InvalidProblem(f"{name} must be a list of 64-bit integers")
     column = array.astype(np.int64)
-    _require(name, column >= 0, "is negative")
+    if name != "corrections":
+        _require(name, column >= 0, "is negative")
     column.setflags(write=False)
     return column
 
@@ -117,6 +153,10 @@ def _check_lengths(graph: Graph) -> None:
         for name in others:
             if (length := len(getattr(graph, name))) != count:
                 raise InvalidProblem(f"{first} has {count} entries, but {name} has {length}")
+    for name, like in _OPTIONAL.items():
+        length, count = len(getattr(graph, name)), len(getattr(graph, like))
+        if length not in (0, count):
+            raise InvalidProblem(f"{like} has {count} entries, but {name} has {length}")
     if graph.forward_operations > graph.operations:
         raise InvalidProblem(f"forward_operations is past the {graph.operations} operations")
 
@@ -127,11 +167,12 @@ def _check_indices(graph: Graph) -> None:
         _require(name, np.diff(getattr(graph, name), prepend=0) >= 0, "is out of order")
     for name in ("read_tensors", *_TENSOR_LISTS):
         _require(name, getattr(graph, name) < len(graph.sizes), "is not a tensor")
-    for name in _TENSOR_LISTS:
+    _require("in_place", np.isin(graph.in_place, graph.producers), "has no result")
+    for name in (*_TENSOR_LISTS, "in_place"):
         _require(name, np.diff(getattr(graph, name), prepend=-1) > 0, "is out of order")
     made_before = graph.producers[graph.read_tensors] < graph.readers
     _require("read_tensors", made_before, "is read before it is made: the graph has a cycle")
-    for name in ("must_save", "never_save"):
+    for name in ("must_save", "never_save", "fused_differently"):
         _require(name, getattr(graph, name) < graph.forward_tensors, "is not a forward tensor")
     for name, other in (
         ("never_save", "must_save"),
@@ -143,8 +184,13 @@ def _check_indices(graph: Graph) -> None:
 
 
 def _check_totals(graph: Graph) -> None:
-    for name in ("flops", "moved_bytes", "scratch_bytes", "sizes"):
-        limit = MAX_FLOPS if name == "flops" else MAX_BYTES
+    corrections = graph.corrections
+    in_range = (corrections >= -MAX_BYTES) & (corrections <= MAX_BYTES)
+    _require("corrections", in_range, "is not within 2**55 of 0")
+    if len(corrections) and corrections[-1] < 0:
+        raise InvalidProblem("the last of the corrections is negative")
+    for name in ("flops", "costs", "save_costs", "moved_bytes", "scratch_bytes", "sizes"):
+        limit = MAX_FLOPS if name in ("flops", "costs", "save_costs") else MAX_BYTES
         # Clipped, the running total passes the limit before it can wrap.
         totals = np.cumsum(np.minimum(getattr(graph, name), limit + 1))
         _require(name, totals <= limit, f"takes the total past 2**{limit.bit_length() - 1}")

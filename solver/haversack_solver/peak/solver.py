@@ -95,6 +95,7 @@ class _Planner:
         search, operations, tensors = self._search, self._state.operations, self._state.tensors
         cost_bits = (int(operations["cost"].sum()) + int(tensors["save_cost"].sum())).bit_length()
         most_bytes = int(self._graph.sizes.sum()) + int(self._graph.scratch_bytes.max())
+        most_bytes += int(self._graph.corrections.max(initial=0))
         byte_shift = max(most_bytes.bit_length() - anneal.BYTE_BITS, 0)
         search["cost_shift"], search["byte_shift"] = anneal.ENERGY_BITS - cost_bits, byte_shift
         search["period"] = 32 + len(self._choices) // 8

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from haversack_solver.jit import Array, record
-from haversack_solver.peak.problem import FLOPS_PER_BYTE, Graph
+from haversack_solver.peak.problem import Graph
 from haversack_solver.workspace import Workspace
 
 NEVER = 2**62
@@ -21,12 +21,16 @@ SPANS = 128
 OPERATION = record(
     cost=np.int64,
     scratch=np.int64,
+    correction=np.int64,
+    reusable=np.int64,  # The size of the tensors that its result may overwrite, or 0.
     begin=np.int64,  # The moment when it runs in the backward pass, or NEVER.
     until=np.int64,  # The moment up to which it needs its inputs there. Later, if it is fused.
     taken=np.int64,  # Bytes allocated and freed by its run in its own step...
     given=np.int64,
     retaken=np.int64,  # ...and by its rerun.
     regiven=np.int64,
+    dying=np.int32,  # How many of that size are freed by its run, and by its rerun.
+    redying=np.int32,
     reads_from=np.int32,
     reads_to=np.int32,
     writes_from=np.int32,
@@ -48,6 +52,7 @@ TENSOR = record(
     readers_to=np.int32,
     output=np.bool_,
     fused=np.bool_,
+    fused_again=np.bool_,  # When it is rerun.
     free=np.bool_,  # Whether the search may choose its mark.
     saved=np.bool_,  # Marked, and read by the backward pass.
 )
@@ -97,7 +102,9 @@ def build(graph: Graph, workspace: Workspace) -> State:
     workspace.check()
 
     operations = np.zeros(count, OPERATION)
-    operations["cost"] = graph.flops + FLOPS_PER_BYTE * graph.moved_bytes + 1
+    operations["cost"] = graph.rerun_costs()
+    operations["reusable"] = graph.reusable_bytes()
+    operations["correction"][: len(graph.corrections)] = graph.corrections
     operations["scratch"] = graph.scratch_bytes
     operations["begin"] = NEVER
     operations["first_rerun"] = operations["first_arrival"] = NONE
@@ -108,8 +115,8 @@ def build(graph: Graph, workspace: Workspace) -> State:
     tensors["memory"], tensors["producer"], tensors["last"] = graph.sizes, graph.producers, NONE
     tensors["readers_from"], tensors["readers_to"] = _ranges(graph.read_tensors, len(tensors))
     tensors["output"][graph.outputs] = tensors["fused"][graph.fused] = True
-    # Written by the forward pass and read back, which fusion would have avoided.
-    tensors["save_cost"][graph.fused] = 2 * FLOPS_PER_BYTE * graph.sizes[graph.fused]
+    tensors["fused_again"][graph.fused_when_rerun()] = True
+    tensors["save_cost"] = graph.saving_costs()
     marks = tensors["output"].copy()
     marks[graph.must_save] = True
     tensors["free"] = ~marks & (graph.producers < forward)

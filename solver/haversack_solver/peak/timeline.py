@@ -3,17 +3,18 @@
 The forward pass runs in order. Then each backward operation first reruns, in forward order, the
 operations whose results it still lacks, as PyTorch's partitioner arranges. Nothing is rerun twice.
 A tensor is freed after its last reader, and an output never is. A fused tensor takes no memory
-unless it is saved, but keeps alive what it is computed from.
+unless it is saved, but keeps alive what it is computed from. An operation that works in place
+allocates nothing if a tensor of its result's size is freed after it.
 
 This is plain Python, so that a client can check a plan without Numba. `ledger` computes the same
 peak incrementally.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from itertools import accumulate
 
-from haversack_solver.peak.problem import FLOPS_PER_BYTE, Graph
+from haversack_solver.peak.problem import Graph
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Timeline:
     """The tensors that the backward pass takes from the forward pass, ascending."""
     rerun: list[int]
     cost: int
-    """What the planner minimises: flops and moved bytes spent on saving less."""
+    """What the planner minimises: the costs of what is rerun and of what is saved."""
 
     @property
     def peak_bytes(self) -> int:
@@ -36,7 +37,8 @@ class Timeline:
 def simulate(graph: Graph, saved: Iterable[int]) -> Timeline:
     """Outputs and `must_save` count as saved, `never_save` does not, and the unread are dropped."""
     forward, sizes = graph.forward_operations, graph.sizes.tolist()
-    outputs, fused = set(graph.outputs.tolist()), set(graph.fused.tolist())
+    outputs = set(graph.outputs.tolist())
+    fusions = set(graph.fused.tolist()), set(graph.fused_when_rerun().tolist())
     kept = {*saved, *outputs, *graph.must_save.tolist()}.difference(graph.never_save.tolist())
     reads = _grouped(graph.readers.tolist(), graph.read_tensors.tolist(), graph.operations)
     writes = _grouped(graph.producers.tolist(), range(len(sizes)), graph.operations)
@@ -44,32 +46,56 @@ def simulate(graph: Graph, saved: Iterable[int]) -> Timeline:
     taken = {t for op in order[forward:] for t in reads[op]}.intersection(kept)
     taken.difference_update(range(graph.forward_tensors, len(sizes)))
 
-    changes = [0] * (len(order) + 1)
+    allocated = [0] * len(order)
+    freed: dict[int, list[int]] = defaultdict(list)
     last_read: dict[int, int] = {}
     for time in reversed(range(len(order))):
         if time == forward - 1:
             saved_until, last_read = last_read, {}
         needed_until = time
+        is_rerun = order[time] < forward <= time
+        fused = fusions[is_rerun]
         for tensor in writes[order[time]]:
             # A rerun makes a second copy of a saved result, which nothing reads.
-            spare = time >= forward and order[time] < forward and tensor in kept
+            spare = is_rerun and tensor in kept
             end = time if spare else last_read.get(tensor, time)
             is_saved = time < forward and tensor in taken
             if tensor in fused:
                 needed_until = max(needed_until, end)
             if tensor not in fused or is_saved:
-                changes[time] += sizes[tensor]
+                allocated[time] += sizes[tensor]
                 if spare or tensor not in outputs:
-                    changes[(saved_until[tensor] if is_saved else end) + 1] -= sizes[tensor]
+                    freed[saved_until[tensor] if is_saved else end].append(sizes[tensor])
         for tensor in reads[order[time]]:
             last_read[tensor] = max(last_read.get(tensor, 0), needed_until)
 
-    scratch = graph.scratch_bytes.tolist()
-    live = [held + scratch[op] for held, op in zip(accumulate(changes), order, strict=False)]
     rerun = sorted(op for op in order[forward:] if op < forward)
-    moved = int(graph.moved_bytes[rerun].sum()) + sum(2 * sizes[t] for t in taken & fused)
-    cost = int(graph.flops[rerun].sum()) + FLOPS_PER_BYTE * moved + len(rerun)
-    return Timeline(order, live, sorted(taken), rerun, cost)
+    cost = int(graph.rerun_costs()[rerun].sum()) + int(graph.saving_costs()[list(taken)].sum())
+    return Timeline(order, _live_bytes(graph, order, allocated, freed), sorted(taken), rerun, cost)
+
+
+def hosts(graph: Graph, order: list[int]) -> list[int]:
+    """For each operation in `order`: itself or, for a rerun, the operation that pulled it in."""
+    found = list(order)
+    for time in reversed(range(graph.forward_operations, len(order))):
+        if order[time] < graph.forward_operations:
+            found[time] = found[time + 1]
+    return found
+
+
+def _live_bytes(
+    graph: Graph, order: list[int], allocated: list[int], freed: dict[int, list[int]]
+) -> list[int]:
+    scratch, reusable = graph.scratch_bytes.tolist(), graph.reusable_bytes().tolist()
+    corrections = graph.corrections.tolist() or [0] * graph.operations
+    live, held = [], 0
+    for time, (operation, host) in enumerate(zip(order, hosts(graph, order), strict=True)):
+        size, dying = reusable[operation], freed.get(time, ())
+        reused = size if size <= allocated[time] and size in dying else 0
+        held += allocated[time]
+        live.append(held - reused + scratch[operation] + corrections[host])
+        held -= sum(dying)
+    return live
 
 
 def _grouped(operations: list[int], tensors: Iterable[int], count: int) -> list[list[int]]:

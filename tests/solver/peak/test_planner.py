@@ -11,12 +11,13 @@ from haversack_solver.peak.plan import checked_timeline
 from haversack_solver.peak.problem import GraphProblem
 from haversack_solver.peak.timeline import simulate
 from haversack_solver.workspace import Workspace
-from tests.solver.peak.graphs import every_plan, planned, random_graph
+from tests.solver.peak.graphs import every_plan, planned, priced_graph, random_graph
 
 
+@pytest.mark.parametrize("make", [random_graph, priced_graph])
 @pytest.mark.parametrize("seed", range(40))
-def test_small_graphs_are_within_2_percent_of_the_optimum(seed):
-    graph = random_graph(9, seed)
+def test_small_graphs_are_within_2_percent_of_the_optimum(make, seed):
+    graph = make(9, seed)
     plans = every_plan(graph)
     peaks = sorted({peak for peak, _ in plans})
     assert planned(graph, 0).peak_bytes == peaks[0]
@@ -26,10 +27,11 @@ def test_small_graphs_are_within_2_percent_of_the_optimum(seed):
         assert timeline.cost <= 1.02 * min(cost for peak, cost in plans if peak <= limit)
 
 
+@pytest.mark.parametrize("make", [random_graph, priced_graph])
 @pytest.mark.parametrize("seed", range(30))
-def test_the_ledger_follows_the_simulation_through_any_changes(seed):
+def test_the_ledger_follows_the_simulation_through_any_changes(make, seed):
     rng = random.Random(seed)
-    graph = random_graph(rng.choice([3, 20, 150]), seed)
+    graph = make(rng.choice([3, 20, 150]), seed)
     books = state.build(graph, Workspace())
     ledger.open_books(books)
     marks = np.ones(graph.forward_tensors, bool)

@@ -22,6 +22,10 @@ CHAIN = {
     "read_tensors": [A, B, B, A, 3],
     "outputs": [2, 4],
 }
+STORED_IF_RERUN = {"fused": [B], "fused_differently": [B]}
+# g overwrites b. But b cannot overwrite a, which is saved.
+IN_PLACE = {"sizes": [100, 100, 1, 100, 4], "in_place": [1, 3]}
+CORRECTED = {"corrections": [0, 0, 0, -50, 7]}
 
 
 @pytest.mark.parametrize(
@@ -35,6 +39,12 @@ CHAIN = {
         ({"scratch_bytes": [0, 9, 0, 0, 0]}, [A, B], [0, 1, 2, 3, 4], [100, 129, 121, 421, 405], 0),
         ({"fused": [B]}, [A], [0, 1, 2, 1, 3, 4], [100, 100, 101, 101, 401, 405], 541),
         ({"fused": [B]}, [A, B], [0, 1, 2, 3, 4], [100, 120, 121, 421, 405], 400),
+        ({"costs": [9, 8, 0, 0, 0]}, [B], [0, 1, 2, 3, 0, 4], [100, 120, 21, 321, 401, 405], 10),
+        ({"save_costs": [5, 6, 0, 0, 0]}, [A, B], [0, 1, 2, 3, 4], [100, 120, 121, 421, 405], 11),
+        ({"fused_differently": [B]}, [A], [0, 1, 2, 1, 3, 4], [100, 120, 121, 101, 401, 405], 541),
+        (STORED_IF_RERUN, [A], [0, 1, 2, 1, 3, 4], [100, 100, 101, 121, 421, 405], 541),
+        (IN_PLACE, [A, B], [0, 1, 2, 3, 4], [100, 200, 201, 201, 205], 0),
+        (CORRECTED, [B], [0, 1, 2, 3, 0, 4], [100, 120, 21, 271, 408, 412], 7031),
     ],
 )
 def test_live_memory_and_cost(change, saved, operations, live, cost):
@@ -73,6 +83,12 @@ def test_a_false_claim_is_caught(saved, peak, fits, message):
         ({"must_save": [3]}, r"must_save\[0\] is not a forward tensor"),
         ({"must_save": [A], "never_save": [A]}, "also in must_save"),
         ({"fused": [4]}, "also in outputs"),
+        ({"costs": [1]}, "flops has 5 entries, but costs has 1"),
+        ({"save_costs": [2**61] * 5}, r"save_costs\[1\] takes the total past"),
+        ({"fused_differently": [3]}, r"fused_differently\[0\] is not a forward tensor"),
+        ({"in_place": [5]}, r"in_place\[0\] has no result"),
+        ({"corrections": [-(2**63), 0, 0, 0, 0]}, r"corrections\[0\] is not within"),
+        ({"corrections": [0, 0, 0, 0, -1]}, "last of the corrections is negative"),
     ],
 )
 def test_a_bad_graph_is_refused_by_field(change, message):
