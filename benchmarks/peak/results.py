@@ -1,5 +1,6 @@
 """The benchmark's measurements, which a file keeps between runs."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -7,32 +8,27 @@ from typing import NamedTuple
 from benchmarks import journal
 
 HAVERSACK, STOCK, CHECKPOINT = "Haversack", "Stock PyTorch", "Checkpoint on every block"
-MARKS = {
-    9_800_000: 0.80,
-    10_200_000: 0.70,
-    13_300_000: 0.47,
-    19_400_000: 0.39,
-    25_900_000: 0.33,
-    29_500_000: 0.27,
-    42_700_000: 0.09,
-}
-"""Peak and share recomputed: the best that two simpler planners reached on the reference model."""
+AMPLE, LOWEST = "ample", "min"
+DEVICES = ("dry", "cpu", "cuda")
 
 
 @dataclass(frozen=True)
 class Point:
-    """One real training step."""
+    """One compiled training step."""
 
+    device: str
     model: str
-    backend: str
+    precision: str
     way: str
     setting: str
     """Stock PyTorch's budget, or for Haversack where the peak that it was asked for comes from."""
     peak_bytes: int
-    recomputed_share: float
-    gradient_error: float
+    seconds: float
+    code: str
+    """A digest of the generated code."""
     asked_bytes: int | None = None
-    """Haversack's limit, or its prediction under "min" and where the limit was out of reach."""
+    reported_bytes: int | None = None
+    fits: bool | None = None
 
     @property
     def label(self) -> str:
@@ -40,38 +36,75 @@ class Point:
 
 
 @dataclass(frozen=True)
+class Compile:
+    """Seconds to the end of the first step, in a new process: with an empty cache, and again."""
+
+    device: str
+    model: str
+    setting: str
+    cold_seconds: float
+    cached_seconds: float
+
+
+@dataclass(frozen=True)
 class Timing:
     """One large graph, planned on fake tensors."""
 
     layers: int
-    nodes: int
     seconds: float
     """From PyTorch's question to Haversack's answer."""
     solver_seconds: float
-    peak_rss_bytes: int
     min_cut_seconds: float
     stock_seconds: float
     """PyTorch's own choice without a budget, and with one."""
 
 
+def frontier(points: Iterable[Point]) -> list[Point]:
+    """Those that no other beats in both memory and time, from the lowest peak up."""
+    kept: list[Point] = []
+    for point in sorted(points, key=lambda point: (point.peak_bytes, point.seconds)):
+        if not kept or point.seconds < kept[-1].seconds:
+            kept.append(point)
+    return kept
+
+
+class Sweep(NamedTuple):
+    """All the points of one model, in one precision on one device."""
+
+    points: list[Point]
+
+    @property
+    def name(self) -> str:
+        return f"{self.points[0].model}, {self.points[0].precision}"
+
+    def of(self, way: str) -> list[Point]:
+        return [point for point in self.points if point.way == way]
+
+    def one(self, way: str, setting: str = "") -> Point:
+        return next(point for point in self.of(way) if point.setting == setting)
+
+
 class Results(NamedTuple):
     points: list[Point]
+    compiles: list[Compile]
     timings: list[Timing]
 
-    def of(self, model: str, way: str, backend: str = "aot_eager") -> list[Point]:
-        return [p for p in self.points if (p.model, p.way, p.backend) == (model, way, backend)]
-
-    def ours(self, model: str, setting: str) -> Point:
-        return next(point for point in self.of(model, HAVERSACK) if point.setting == setting)
-
-    def models(self) -> list[str]:
-        return sorted({point.model for point in self.points if point.backend == "aot_eager"})
+    def sweeps(self, device: str) -> list[Sweep]:
+        """The complete ones."""
+        found: dict[tuple[str, str], list[Point]] = {}
+        for point in self.points:
+            if point.device == device:
+                found.setdefault((point.model, point.precision), []).append(point)
+        return [sweep for _, each in sorted(found.items()) if (sweep := Sweep(each)).of(HAVERSACK)]
 
 
 def load(path: Path) -> Results:
     """The latest of each measurement."""
-    rows = journal.rows(path)
-    points = (Point(**row) for row in rows if "model" in row)
-    timings = {row["layers"]: Timing(**row) for row in rows if "layers" in row}
-    latest = {(point.model, point.backend, point.label): point for point in points}
-    return Results(list(latest.values()), list(timings.values()))
+    rows = journal.rows(path) if path.exists() else []
+    points = (Point(**row) for row in rows if "way" in row)
+    compiles = (Compile(**row) for row in rows if "cold_seconds" in row)
+    return Results(
+        list({(p.device, p.model, p.precision, p.label): p for p in points}.values()),
+        list({(c.device, c.model, c.setting): c for c in compiles}.values()),
+        list({row["layers"]: Timing(**row) for row in rows if "layers" in row}.values()),
+    )

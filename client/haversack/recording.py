@@ -49,6 +49,8 @@ class RecordedGraph:
     """What the planner was asked for, if it was asked. 0 is the lowest."""
     saved: Sequence[int]
     """What the job saved in the end, whoever chose it."""
+    default_saved: Sequence[int] | None = None
+    """What PyTorch saves without a budget. Older recordings lack it."""
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,7 @@ def parse_knapsack(section: dict[str, Any]) -> RecordedKnapsack:
         _optional_count(section, "full_bytes"),
         _optional_count(section, "pinned_bytes") or 0,
         None if budget is None else problem.budget,
-        None if section.get("saved") is None else _indices(section, "saved", items),
+        _optional_indices(section, "saved", items),
     )
 
 
@@ -144,6 +146,7 @@ def _parse_graph(section: dict[str, Any]) -> RecordedGraph:
         _count(section, "unplanned_peak_bytes"),
         _optional_count(section, "peak_bytes"),
         _indices(section, "saved", graph.forward_tensors),
+        _optional_indices(section, "default_saved", graph.forward_tensors),
     )
 
 
@@ -170,6 +173,10 @@ def _texts(section: dict[str, Any], name: str, count: int) -> list[str]:
     if not (isinstance(texts, list) and len(texts) == count and {*map(type, texts)} <= {str}):
         raise InvalidProblem(f"{name} must be a list of {count} strings")
     return texts
+
+
+def _optional_indices(section: dict[str, Any], name: str, count: int) -> list[int] | None:
+    return None if section.get(name) is None else _indices(section, name, count)
 
 
 def _indices(section: dict[str, Any], name: str, count: int) -> list[int]:

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 import haversack
 from examples.measure import measure_step
 from examples.reference_model import build
-from haversack.failover import Failover
+from haversack.planning import Planner
 from haversack.pytorch import Outcome
 from tests.pytorch.steps import TINY, Loss, error, gradients, mlp, pins_may_exceed_budget, tiny_step
 
@@ -20,9 +20,9 @@ ACTIVATION = 256 * 16 * 4  # The bytes of each layer's output in `mlp`.
 def problems(monkeypatch):
     """The problems that the hook sends."""
     sent = []
-    solve = Failover.solve
+    solve = Planner.solve
     monkeypatch.setattr(
-        Failover, "solve", lambda self, problem: sent.append(problem) or solve(self, problem)
+        Planner, "solve", lambda self, problem: sent.append(problem) or solve(self, problem)
     )
     return sent
 

@@ -38,7 +38,7 @@ def test_the_budget_the_effort_and_the_revision_are_in_the_key(monkeypatch):
     assert outcome(budget=0.4) == Outcome.SOLVED
     assert outcome(budget=0.41) == Outcome.SOLVED
     assert outcome(budget=0.4, effort=12345) == Outcome.SOLVED
-    monkeypatch.setattr("haversack.pytorch.registration.REVISION", "another")
+    monkeypatch.setattr("haversack.settings.REVISION", "another")
     assert outcome(budget=0.4) == Outcome.SOLVED
 
 

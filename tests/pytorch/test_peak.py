@@ -31,7 +31,8 @@ def planned(server, peak, model, batch, backend="aot_eager", **options):
     with haversack.register(server.target, peak=peak, on_error="raise") as registration:
         step = measured(model, batch, backend, **options)
     [graph] = registration.graphs
-    assert graph.solved_by == server.target
+    is_default = graph.plan.stats.method == "default"
+    assert graph.solved_by == ("in-process" if is_default else server.target)
     return graph.plan, step
 
 
@@ -171,7 +172,7 @@ def test_a_size_that_depends_on_data_is_warned_of():
 
 def test_a_graph_that_cannot_be_described_still_trains(monkeypatch):
     expected = gradients(*mlp(nn.Dropout))
-    monkeypatch.delattr("haversack.pytorch.costs.flops")
+    monkeypatch.delattr("haversack.pytorch.model.fusion.fused_tensors")
     with (
         haversack.register(peak="min") as registration,
         pytest.warns(HaversackWarning, match="not enforced"),

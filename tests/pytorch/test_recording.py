@@ -14,7 +14,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 import haversack
 from examples.reference_model import build
 from haversack import recording
-from haversack.pytorch import Outcome, recorder
+from haversack.pytorch import Outcome
 from tests.cli.command import UNDER_BUDGET, parsed
 from tests.pytorch.steps import TINY, gradients, mlp, pins_may_exceed_budget
 
@@ -99,7 +99,7 @@ def test_a_folder_that_cannot_be_written_is_only_a_warning(tmp_path):
 
 
 def test_a_graph_that_cannot_be_described_leaves_its_knapsack(tmp_path, monkeypatch):
-    monkeypatch.setattr(recorder, "describe", None)
+    monkeypatch.delattr("haversack.pytorch.model.fusion.fused_tensors")
     with (
         pytest.warns(haversack.HaversackWarning, match="only its knapsack"),
         haversack.register(budget=0.4, record=tmp_path) as registration,

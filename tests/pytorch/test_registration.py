@@ -12,7 +12,7 @@ import torch
 from torch._functorch import config, partitioners
 
 import haversack
-from haversack.pytorch import internals
+from haversack.pytorch import compat
 from tests.pytorch.steps import gradients, mlp
 
 
@@ -173,7 +173,7 @@ def test_torch_versions(version, expectation):
     with warnings.catch_warnings(record=True) as unexpected:
         warnings.simplefilter("always")
         with expectation():
-            internals.check_version(version)
+            compat.check_version(version)
     assert unexpected == []
 
 

@@ -5,7 +5,7 @@ import pytest
 from grpc import StatusCode
 
 from haversack import HaversackWarning
-from haversack.failover import Failover
+from haversack.planning import Planner
 from haversack.v1 import solver_pb2 as pb
 from haversack.v1.solver_pb2_grpc import SolverServiceStub
 from haversack_solver import REVISION
@@ -23,9 +23,9 @@ def plan_peak(server):
 @pytest.mark.parametrize("limit", [0, 1, 400_000, 10**30])
 def test_the_server_and_this_process_make_the_same_plan(server, limit):
     problem = GraphProblem.of(random_graph(80, 0), limit, effort=1_000_000)
-    remote, where = Failover(server.target, on_error="raise").plan_peak(problem)
+    remote, where = Planner(server.target, on_error="raise").plan_peak(problem)
     assert where == server.target
-    assert remote == Failover(None).plan_peak(problem)[0]
+    assert remote == Planner(None).plan_peak(problem)[0]
 
 
 def test_a_repeated_graph_is_solved_once_and_counted(server, plan_peak):
@@ -76,5 +76,5 @@ def test_a_plan_that_understates_its_peak_is_replaced(start_server):
     )
     problem = GraphProblem.of(random_graph(20, 0), 0, effort=100_000)
     with pytest.warns(HaversackWarning, match="not a valid plan"):
-        answer = Failover(liar.target).plan_peak(problem)
-    assert answer == Failover(None).plan_peak(problem)
+        answer = Planner(liar.target).plan_peak(problem)
+    assert answer == Planner(None).plan_peak(problem)

@@ -16,8 +16,8 @@ import click
 from haversack.cli import options
 from haversack.cli.startup import sitecustomize
 from haversack.extras import require
-from haversack.failover import Failover
 from haversack.flags import checked
+from haversack.settings import Settings
 
 
 def _share(text: str) -> float:
@@ -74,7 +74,7 @@ def run(as_module: bool, script: str, arguments: tuple[str, ...], **settings: An
         raise click.UsageError(f"there is no script {script!r}: {hint}")
     if importlib.util.find_spec("torch") is None:
         require("torch", "torch")
-    Failover(settings["target"])  # Refuses a bad variable now, rather than inside the script.
+    Settings.of(**settings).planner()  # Refuses a bad variable now, rather than inside the script.
 
     descriptor, notes = tempfile.mkstemp(prefix="haversack-run-")
     os.close(descriptor)

@@ -1,22 +1,20 @@
-"""The way to a plan: the server if there is one, or else this process. It never falls back."""
+"""Plans for a file's problems: from the server if there is one. It never falls back."""
 
-from haversack import local, resources
-from haversack.failover import IN_PROCESS
+from dataclasses import replace
+
+from haversack.planning import IN_PROCESS, Planner
 from haversack.recording import RecordedGraph, RecordedKnapsack, Recording
-from haversack.remote.connection import Connection, resolve_timeout
-from haversack.wire.knapsack import SOLVE
-from haversack.wire.peak import PLAN_PEAK
-from haversack.wire.rpc import PlanT, ProblemT, Rpc
 from haversack_solver.knapsack.plan import Plan
 from haversack_solver.knapsack.problem import Problem
-from haversack_solver.peak.plan import GraphPlan
+from haversack_solver.peak.plan import DEFAULT, GraphPlan
 from haversack_solver.peak.problem import GraphProblem
 from haversack_solver.peak.timeline import Timeline, simulate
+from haversack_solver.stats import Stats
 
 
 class Solver:
     def __init__(self, target: str | None, effort: int | None, recording: Recording) -> None:
-        self._connection = Connection(target, None, None) if target else None
+        self._planner = Planner(target or "", on_error="raise", for_job=False)
         self._effort = self._graph_effort = effort
         if effort is None:
             # The two solvers count different work, so the job's effort suits only its own solver.
@@ -28,15 +26,19 @@ class Solver:
 
     def solve(self, knapsack: RecordedKnapsack, budget: float) -> Plan:
         problem = Problem.of(knapsack.memory, knapsack.runtime, budget, effort=self._effort)
-        return self._ask(SOLVE, problem)
+        return self._planner.solve(problem)[0]
 
     def plan_peak(self, recorded: RecordedGraph, peak_bytes: int) -> tuple[GraphPlan, Timeline]:
-        problem = GraphProblem.of(recorded.graph, peak_bytes, effort=self._graph_effort)
-        selection = self._ask(PLAN_PEAK, problem)
-        plan = GraphPlan.of(problem, selection, recorded.names)
-        return plan, simulate(recorded.graph, selection.saved)
-
-    def _ask(self, rpc: Rpc[ProblemT, PlanT], problem: ProblemT) -> PlanT:
-        if self._connection is not None:
-            return self._connection.ask(rpc, problem, resolve_timeout(None))
-        return local.solve_in_process(rpc, problem, local.memory_limit(resources.memory_limit()))
+        """As in a job, PyTorch's own plan is used if it fits, or if none is lower."""
+        graph, unplanned = recorded.graph, recorded.unplanned_peak_bytes
+        has_default = recorded.default_saved is not None
+        if not (has_default and unplanned <= peak_bytes):
+            problem = GraphProblem.of(graph, peak_bytes, effort=self._graph_effort)
+            selection, _ = self._planner.plan_peak(problem)
+            if not (has_default and unplanned <= selection.peak_bytes):
+                plan = GraphPlan.of(problem, selection, recorded.names)
+                return plan, simulate(graph, selection.saved)
+        timeline = simulate(graph, recorded.default_saved or ())
+        fits = unplanned <= peak_bytes or not peak_bytes
+        plan = GraphPlan.along(graph, timeline, recorded.names, fits, Stats(DEFAULT, 0.0, 0))
+        return replace(plan, peak_bytes=unplanned), timeline

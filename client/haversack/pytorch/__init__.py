@@ -1,21 +1,15 @@
 """Haversack as PyTorch's activation-checkpointing solver. The only package that imports torch.
 
-A graph travels once through these modules:
+A graph travels once, forwards: describe, plan, apply, check. Each part imports only those below it.
 
-    registration   `register`: settings, undo, and the list of what happened
-    internals      private torch names: hands over each joint graph as a `Partition`
-    inductor       keeps inductor to the planned order, also through private torch names
-    replay         which forward operations would give another result if run again
-    graph          what a choice of saved tensors keeps and recomputes
-    budget         one graph under a fractional budget: pin, solve the knapsack, account
-    peak           one graph under a peak: pin, describe the step, ask the planner
-    dropout        lets a dropout's result be recomputed from its mask
-    step           the joint graph as the planner's arrays, and a plan back as nodes, using
-      passes       which nodes run in which pass, and in what order
-      costs        an operation's flops, traffic and scratch memory
-      fusion       what inductor does not store
+    registration   `register`: the hook, and its undo
+    graphs         takes each graph through its policy, and says what happened
     recorder       one graph's problems and plan, for `record=`
+    policies/      `budget` and `peak`: from a graph to a choice of saved tensors
+    apply/         a choice as edits to the graph, and what the result will really hold
+    model/         a graph as an immutable description. It changes nothing
     report         what happened to one graph, and its log line
+    compat/        every private torch name
 """
 
 from haversack.pytorch.registration import Registration, register

@@ -1,11 +1,9 @@
-"""Writes a graph's recording, after its plan is made and without changing it."""
+"""Writes a graph's recording, without changing its plan."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import pairwise
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -14,9 +12,9 @@ from torch import fx
 from haversack import recording
 from haversack._version import __version__
 from haversack.errors import warn
-from haversack.pytorch import dropout, internals
-from haversack.pytorch.budget import BudgetPlanner
-from haversack.pytorch.peak import Description, PeakPlanner, describe
+from haversack.pytorch.compat import nodes
+from haversack.pytorch.policies.budget import BudgetPolicy
+from haversack.pytorch.policies.peak import PeakPolicy
 from haversack.pytorch.report import GraphReport
 from haversack.recording import RecordedGraph, RecordedKnapsack, Recording
 from haversack_solver import REVISION
@@ -25,7 +23,7 @@ from haversack_solver.peak.timeline import simulate
 
 
 def record(
-    folder: Path, planner: BudgetPlanner | PeakPlanner, saved: list[fx.Node], report: GraphReport
+    folder: Path, policy: BudgetPolicy | PeakPolicy, report: GraphReport, effort: int | None
 ) -> Path | None:
     """The file that was written. Whatever goes wrong is only a warning, since the job matters."""
     about: dict[str, object] = {
@@ -37,23 +35,22 @@ def record(
         "torch": torch.__version__,
     }
     try:
-        knapsack = _knapsack(planner, report) if isinstance(planner, BudgetPlanner) else None
+        knapsack = _knapsack(policy, report) if isinstance(policy, BudgetPolicy) else None
         try:
-            graph = _graph(planner, saved, report)
+            graph = _graph(policy, report)
         except Exception as error:
             if knapsack is None:
                 raise
             graph = None
             warn(f"graph {report.name}: only its knapsack is recorded, because of {error!r}")
-        content = Recording(knapsack, graph, planner.effort, about)
-        return recording.write(content, folder, report.name)
+        return recording.write(Recording(knapsack, graph, effort, about), folder, report.name)
     except Exception as error:
         warn(f"graph {report.name} could not be recorded in {folder}: {error}")
         return None
 
 
-def _knapsack(planner: BudgetPlanner, report: GraphReport) -> RecordedKnapsack | None:
-    knapsack = planner.knapsack()
+def _knapsack(policy: BudgetPolicy, report: GraphReport) -> RecordedKnapsack | None:
+    knapsack = policy.knapsack()
     if knapsack is None:
         return None
     plan = report.plan if isinstance(report.plan, Plan) else None
@@ -64,62 +61,36 @@ def _knapsack(planner: BudgetPlanner, report: GraphReport) -> RecordedKnapsack |
         *_labels(knapsack.items),
         knapsack.full_bytes,
         report.pinned_bytes or 0,
-        planner.room(knapsack),
+        policy.room(knapsack),
         None if plan is None else plan.saved,
     )
 
 
-def _graph(
-    planner: BudgetPlanner | PeakPlanner, saved: list[fx.Node], report: GraphReport
-) -> RecordedGraph:
-    partition = planner.partition
-    planned: Description | None = None
-    if isinstance(planner, PeakPlanner):
-        planned = planner.description
-    with _order_restored(partition.graph):
-        if planned is None:
-            default = partition.default_cut()
-            dropouts = dropout.separate(partition.graph)
-            try:
-                described = describe(partition, default, also=saved)
-            finally:
-                dropout.rejoin(dropouts)
-            unplanned = described.unplanned_bytes
-        else:
-            described = planned
-            unplanned = (
-                planned.unplanned_bytes
-                or describe(partition, partition.default_cut()).unplanned_bytes
-            )
-    step, graph = described.step, described.graph
+def _graph(policy: BudgetPolicy | PeakPolicy, report: GraphReport) -> RecordedGraph:
+    candidates = policy.candidates
+    description = candidates.description
+    graph, asked = description.graph, None
+    if isinstance(policy, PeakPolicy):
+        asked = report.budget_bytes or 0
+        # The description that gave the plan, as corrected by then.
+        graph = graph if policy.problem is None else policy.problem.graph
     return RecordedGraph(
         graph,
-        [node.name for node in step.tensors[: graph.forward_tensors]],
-        *_labels(step.operations[: graph.forward_operations]),
-        unplanned,
-        None if planned is None else report.budget_bytes or 0,
-        simulate(graph, step.tensors_of(saved)).saved,
+        [node.name for node in description.tensors[: graph.forward_tensors]],
+        *_labels(description.operations[: graph.forward_operations]),
+        candidates.default.peak_bytes,
+        asked,
+        simulate(graph, description.tensors_of(policy.saved)).saved,
+        candidates.default.timeline.saved,
     )
 
 
-@contextmanager
-def _order_restored(graph: fx.Graph) -> Iterator[None]:
-    """Describing a graph moves some of its nodes."""
-    nodes = list(graph.nodes)
-    try:
-        yield
-    finally:
-        for before, node in pairwise(nodes):
-            if before.next is not node:
-                before.append(node)
-
-
-def _labels(nodes: Sequence[fx.Node]) -> tuple[list[str], list[str]]:
-    return [_operator(node) for node in nodes], [_module(node) for node in nodes]
+def _labels(operations: Sequence[fx.Node]) -> tuple[list[str], list[str]]:
+    return [_operator(node) for node in operations], [_module(node) for node in operations]
 
 
 def _operator(node: fx.Node) -> str:
-    operator = internals.operator_of(node)
+    operator = nodes.operator_of(node)
     return str(getattr(operator, "__name__", operator))
 
 

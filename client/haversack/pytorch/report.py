@@ -5,13 +5,15 @@ from __future__ import annotations
 import enum
 import logging
 import sys
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
-from haversack.failover import IN_PROCESS
+from haversack.planning import IN_PROCESS
 from haversack.sizes import format_size
 from haversack_solver.knapsack.plan import Plan
-from haversack_solver.peak.plan import GraphPlan
+from haversack_solver.peak.plan import DEFAULT, GraphPlan
+from haversack_solver.stats import Stats
 
 _logger = logging.getLogger("haversack")
 if _logger.level == logging.NOTSET:
@@ -35,7 +37,7 @@ class GraphReport:
     """One training graph. A figure is None where the outcome leaves it unknown."""
 
     name: str
-    """PyTorch's compile id, as in its own logs: frame/recompilation."""
+    """PyTorch's compile id, as in its own logs: frame/recompilation. Further parts add .2, .3."""
     outcome: Outcome
     budget: float | None = None
     budget_bytes: int | None = None
@@ -86,11 +88,30 @@ class GraphReport:
         ]
 
     def _solution(self) -> list[str]:
-        where = self.solved_by if self.solved_by == IN_PROCESS else f"by {self.solved_by}"
-        return [
-            f"recomputes {self.recomputed_share:.0%}",
-            f"solved {where} in {1000 * (self.seconds or 0):.1f} ms",
-        ]
+        parts = [f"recomputes {self.recomputed_share:.0%}"]
+        is_default = self.plan is not None and self.plan.stats.method == DEFAULT
+        if is_default:
+            parts.append("PyTorch's own plan, unchanged")
+        if self.outcome is Outcome.CACHED:
+            parts.append(f"PyTorch did not ask the solver: {self.outcome.value}")
+        elif not is_default:
+            where = self.solved_by if self.solved_by == IN_PROCESS else f"by {self.solved_by}"
+            parts.append(f"solved {where} in {1000 * (self.seconds or 0):.1f} ms")
+        return parts
+
+
+def to_plain(report: GraphReport) -> dict[str, Any]:
+    """Its figures, in built-in types, for the compile cache."""
+    of_this_run = ("name", "outcome", "solved_by", "seconds", "recording")
+    return {name: value for name, value in asdict(report).items() if name not in of_this_run}
+
+
+def from_cache(name: str, plain: dict[str, Any]) -> GraphReport:
+    plan = plain["plan"]
+    if plan is not None:
+        kind = GraphPlan if "fits" in plan else Plan
+        plan = kind(**plan | {"stats": Stats(**plan["stats"])})
+    return GraphReport(name, Outcome.CACHED, **plain | {"plan": plan})
 
 
 def log(message: object) -> None:

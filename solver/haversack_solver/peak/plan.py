@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from haversack_solver.errors import BadPlan
-from haversack_solver.peak.problem import GraphProblem
+from haversack_solver.peak.problem import Graph, GraphProblem
 from haversack_solver.peak.timeline import Timeline, simulate
 from haversack_solver.stats import Stats
+
+DEFAULT = "default"
+"""The method of a plan that is PyTorch's own."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class GraphPlan:
     saved: tuple[str, ...]
     """The names of the joint graph's nodes whose results are kept, inputs and weights aside."""
     peak_bytes: int
-    """The most that forward and backward are predicted to hold: gradients in, weights out."""
+    """The most that forward and backward will hold: gradients in, weights out."""
     saved_bytes: int
     recomputed_share: float
     """The share of the forward pass's matmul, convolution and attention flops that is repeated."""
@@ -34,16 +37,21 @@ class GraphPlan:
 
     @classmethod
     def of(cls, problem: GraphProblem, selection: Selection, names: Sequence[str]) -> "GraphPlan":
-        graph = problem.graph
         timeline = checked_timeline(problem, selection)
+        return cls.along(problem.graph, timeline, names, selection.fits, selection.stats)
+
+    @classmethod
+    def along(
+        cls, graph: Graph, timeline: Timeline, names: Sequence[str], fits: bool, stats: Stats
+    ) -> "GraphPlan":
         flops = int(graph.flops[: graph.forward_operations].sum())
         return cls(
             saved=tuple(names[tensor] for tensor in timeline.saved),
             peak_bytes=timeline.peak_bytes,
             saved_bytes=int(graph.sizes[timeline.saved].sum()),
             recomputed_share=int(graph.flops[timeline.rerun].sum()) / max(flops, 1),
-            fits=selection.fits,
-            stats=selection.stats,
+            fits=fits,
+            stats=stats,
         )
 
 

@@ -69,6 +69,10 @@ class Graph:
         _check_totals(graph)
         return graph
 
+    def changed(self, **columns: Any) -> "Graph":
+        """A checked copy with other values in these columns."""
+        return Graph.of(**vars(self) | columns)
+
     @property
     def operations(self) -> int:
         return len(self.flops)

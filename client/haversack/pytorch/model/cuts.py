@@ -9,16 +9,14 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from haversack.pytorch.internals import Partition, may_be_saved, size_of, storage_of
+from haversack.pytorch.compat.nodes import may_be_saved, size_of, storage_of
+from haversack.pytorch.compat.partition import Joint
+from haversack.pytorch.model.pins import is_tagged_to_save
 
 
-def is_view(node: fx.Node) -> bool:
-    return bool(getattr(node.target, "is_view", False))
-
-
-def needed_by_backward(partition: Partition, saved: Collection[fx.Node]) -> set[fx.Node]:
+def needed_by_backward(joint: Joint, saved: Collection[fx.Node]) -> set[fx.Node]:
     """The nodes that the backward pass runs or reads, if it is handed those in `saved`."""
-    needed = set(partition.backward)
+    needed = set(joint.backward)
     pending = list(needed)
     while pending:
         node = pending.pop()
@@ -29,64 +27,53 @@ def needed_by_backward(partition: Partition, saved: Collection[fx.Node]) -> set[
     return needed
 
 
-def pinned_bytes(partition: Partition) -> int:
+def pinned_bytes(joint: Joint) -> int:
     """The bytes that are saved even if everything that may be recomputed is."""
-    pinned = _pinned_values(partition)
+    pinned = _pinned_values(joint)
     # A symbolic size is saved as a number, and does not keep alive the tensor that it came from.
-    sizes = {n for n in partition.graph.nodes if isinstance(n.meta.get("val"), torch.SymInt)}
-    return activation_bytes(partition, pinned & needed_by_backward(partition, pinned | sizes))
+    sizes = {n for n in joint.graph.nodes if isinstance(n.meta.get("val"), torch.SymInt)}
+    return activation_bytes(joint, pinned & needed_by_backward(joint, pinned | sizes))
 
 
-def with_pins_saved(partition: Partition, saved: list[fx.Node]) -> list[fx.Node]:
+def with_pins_saved(joint: Joint, saved: list[fx.Node]) -> list[fx.Node]:
     """Complete PyTorch's choice, so that the backward pass reruns nothing that is pinned.
 
     Its min-cut already ensures that. But on a graph with no knapsack items, releases before 2.16
     skip the min-cut and list the pinned operations themselves, tuples included.
     """
     values = [node for node in saved if not _is_tuple(node)]
-    missing = _pinned_values(partition).difference(values)
-    missing &= needed_by_backward(partition, missing.union(values))
-    return values + [node for node in partition.graph.nodes if node in missing]
+    missing = _pinned_values(joint).difference(values)
+    missing &= needed_by_backward(joint, missing.union(values))
+    return values + [node for node in joint.graph.nodes if node in missing]
 
 
-def leaner_cut(
-    partition: Partition, saved: list[fx.Node], items: Iterable[fx.Node]
-) -> list[fx.Node]:
+def leaner_cut(joint: Joint, saved: list[fx.Node], items: Iterable[fx.Node]) -> list[fx.Node]:
     """Only the inputs, the pins and `items`, if that takes less memory than `saved`."""
-    kept = {*partition.inputs, *_pinned_values(partition)}
+    kept = {*joint.inputs, *_pinned_values(joint)}
     kept.update(value for item in items for value in _values(item))
-    kept.update(n for n in partition.forward if _is_must_save(n) and _is_tensor(n))
+    kept.update(n for n in joint.forward if _is_must_save(n) and _is_tensor(n))
     numbers = {node for node in saved if not _is_tensor(node)}
-    kept = numbers | (kept & needed_by_backward(partition, kept | numbers))
-    leaner = activation_bytes(partition, kept) < activation_bytes(partition, saved)
+    kept = numbers | (kept & needed_by_backward(joint, kept | numbers))
+    leaner = activation_bytes(joint, kept) < activation_bytes(joint, saved)
     if leaner and all(map(may_be_saved, kept)):
-        return [node for node in partition.graph.nodes if node in kept]
+        return [node for node in joint.graph.nodes if node in kept]
     return saved
 
 
-def activation_bytes(partition: Partition, saved: Iterable[fx.Node]) -> int:
+def activation_bytes(joint: Joint, saved: Iterable[fx.Node]) -> int:
     """The memory that `saved` keeps alive: each storage once and whole, and no input's."""
     storages = {storage_of(node) for node in saved} - {None}
-    storages -= {storage_of(node) for node in partition.inputs}
+    storages -= {storage_of(node) for node in joint.inputs}
     total = 0
-    for node in partition.graph.nodes:
+    for node in joint.graph.nodes:
         if (storage := storage_of(node)) in storages:  # Its first node allocates it.
             storages.remove(storage)
             total += size_of(node)
     return total
 
 
-def _pinned_values(partition: Partition) -> set[fx.Node]:
-    """The results of MUST_SAVE operations. PyTorch ignores that tag on views and tuple elements."""
-    return {
-        value
-        for node in partition.forward
-        if _is_must_save(node)
-        and node.op == "call_function"
-        and node.target is not getitem
-        and not is_view(node)
-        for value in _values(node)
-    }
+def _pinned_values(joint: Joint) -> set[fx.Node]:
+    return {value for node in joint.forward if is_tagged_to_save(node) for value in _values(node)}
 
 
 def _values(node: fx.Node) -> list[fx.Node]:

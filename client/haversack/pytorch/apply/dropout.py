@@ -10,8 +10,9 @@ from operator import getitem
 import torch
 from torch import fx
 
-from haversack.pytorch.internals import named_arguments, rewrite
-from haversack.pytorch.replay import RECOMPUTE_TAGS, is_random
+from haversack.pytorch.compat.nodes import rewrite
+from haversack.pytorch.model.calls import Call
+from haversack.pytorch.model.pins import is_random, must_recompute
 
 aten = torch.ops.aten
 
@@ -21,9 +22,9 @@ def separate(graph: fx.Graph) -> list[fx.Node]:
     results = []
     for node in graph.find_nodes(op="call_function", target=aten.native_dropout.default):
         parts = {user.args[1]: user for user in node.users if user.target is getitem}
-        chance = named_arguments(node)["p"]
+        chance = Call.at(node).arguments["p"]
         is_plain = len(parts) == 2 and isinstance(chance, float) and chance < 1
-        if is_plain and is_random(node) and node.meta.get("recompute") not in RECOMPUTE_TAGS:
+        if is_plain and is_random(node) and not must_recompute(node):
             result, mask = parts[0], parts[1]
             node.append(mask)
             # The gradient's formula is the same product of input, mask and scale.

@@ -8,45 +8,42 @@ from operator import getitem
 import torch
 from torch import fx
 
-from haversack.pytorch.fusion import is_elementwise
-from haversack.pytorch.graph import is_view
-from haversack.pytorch.internals import Partition
-from haversack.pytorch.replay import is_random
+from haversack.pytorch.compat.partition import Joint
+from haversack.pytorch.model.fusion import is_elementwise
+from haversack.pytorch.model.pins import is_random, is_view
 
 
-def split(partition: Partition, early: Collection[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
+def split(joint: Joint, early: Collection[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
     """The nodes of the forward pass and of the backward pass, each in the order they will run.
 
     The forward pass also gets whatever it takes to compute `early`.
     """
-    forward = _forward(partition)
+    forward = _forward(joint)
     forward |= _with_ancestors(early, forward)
-    nodes = [node for node in partition.graph.nodes if node.op != "output"]
+    nodes = [node for node in joint.graph.nodes if node.op != "output"]
     backward = [node for node in nodes if node not in forward]
     return [node for node in nodes if node in forward], _in_running_order(backward)
 
 
-def move_up_masks(partition: Partition) -> list[fx.Node]:
-    """Find the backward pass's masks and sizes that need no gradient, and return them.
+def masks(joint: Joint) -> tuple[list[fx.Node], set[fx.Node]]:
+    """The backward pass's masks and sizes that need no gradient, and the nodes that make them.
 
-    A ReLU's mask is far cheaper to save than its source. Left in place it would be computed last
-    in the forward pass, and hold that source until then, so it is moved up in the joint graph.
+    A ReLU's mask is far cheaper to save than its source.
     """
-    forward = _forward(partition)
+    forward = _forward(joint)
     movable: dict[fx.Node, None] = {}
-    for node in partition.graph.nodes:
-        if node in forward or node in partition.gradient_nodes or not _is_pure(node):
+    for node in joint.graph.nodes:
+        if node in forward or node in joint.gradient_nodes or not _is_pure(node):
             continue
         if all(source in forward or source in movable for source in node.all_input_nodes):
             movable[node] = None
-    masks = [node for node in movable if _is_mask_or_size(node)]
-    _move_up(partition.graph, _with_ancestors(masks, forward))
-    return masks
+    found = [node for node in movable if _is_mask_or_size(node)]
+    return found, _with_ancestors(found, forward)
 
 
-def _forward(partition: Partition) -> set[fx.Node]:
-    forward = {*partition.forward, *partition.graph.find_nodes(op="get_attr")}
-    for node in partition.graph.nodes:
+def _forward(joint: Joint) -> set[fx.Node]:
+    forward = {*joint.forward, *joint.graph.find_nodes(op="get_attr")}
+    for node in joint.graph.nodes:
         if node.target is getitem and node.args[0] in forward:
             forward.add(node)
     return forward
@@ -75,18 +72,6 @@ def _with_ancestors(nodes: Iterable[fx.Node], forward: Collection[fx.Node]) -> s
             pending += node.all_input_nodes
             pending += (user for user in node.users if user.target is getitem)
     return found
-
-
-def _move_up(graph: fx.Graph, early: Collection[fx.Node]) -> None:
-    nodes = list(graph.nodes)
-    places = {node: position for position, node in enumerate(nodes)}
-    last_input = max(places[node] for node in graph.find_nodes(op="placeholder"))
-    for node in list(nodes):
-        if node in early:
-            # It joins the end of those already moved behind its latest source.
-            place = max([last_input, *(places[source] for source in node.all_input_nodes)])
-            nodes[place].append(node)
-            nodes[place], places[node] = node, place
 
 
 def _in_running_order(backward: list[fx.Node]) -> list[fx.Node]:

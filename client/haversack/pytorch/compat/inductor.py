@@ -1,4 +1,4 @@
-"""Keeps inductor to the order that a peak was planned for. Like `internals`, it uses private names.
+"""Keeps inductor to the order that a peak was planned for, in the graphs that were planned.
 
 A fused kernel runs where its earliest part would have. That pulls its later parts forward, with all
 that they depend on: at worst a whole block's recomputation, or the dropout masks of every layer.
@@ -11,36 +11,93 @@ With tied embeddings, that keeps the gradient of the logits through the whole ba
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
+from torch import fx
+from torch._inductor import config
 from torch._inductor.fx_passes import post_grad
+from torch._inductor.graph import GraphLowering
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 
-from haversack.pytorch.costs import works_on_memory
+from haversack._version import __version__
+from haversack.pytorch.compat import nodes
+from haversack.pytorch.compat.patching import replaced
 
 # What one fusion may hold early, as a share of the activations and gradients that cross the graph.
 _SLACK = 0.04
 _LONGEST_PULL = 256
 
+_stock_channels_last = GraphLowering.find_nodes_prefer_channels_last
 _stock_veto = Scheduler.can_fusion_increase_peak_memory
 _stock_prefers_unmerged: Any = post_grad.should_prefer_unfused_addmm
 
 
-def replacements() -> list[tuple[Any, str, Any]]:
-    """The owner, the name and the new value of each of inductor's functions that changes."""
-    return [
-        (Scheduler, "can_fusion_increase_peak_memory", _veto),
-        (post_grad, "should_prefer_unfused_addmm", _prefers_unmerged),
-    ]
+def prefers_channels_last(module: fx.GraphModule) -> bool:
+    return bool(GraphLowering.decide_layout_opt(module, is_inference=False))
+
+
+class Changes:
+    """For one graph. Its forward half comes first."""
+
+    def __init__(self) -> None:
+        self._channels_last = False
+
+    @contextmanager
+    def applied(self, half: int, module: fx.GraphModule) -> Iterator[None]:
+        settings = {"allow_buffer_reuse": False}
+        if half == 0:
+            self._channels_last = prefers_channels_last(module)
+        else:
+            _store_before_broadcast(module.graph)
+            settings["layout_optimization"] = self._channels_last
+            settings["force_layout_optimization"] = self._channels_last
+        # Inductor's cache sees its settings, but not its functions.
+        tag = f"{torch.compiler.config.cache_key_tag} haversack {__version__}"
+        with (
+            config.patch(settings),
+            torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
+            replaced(Scheduler, "can_fusion_increase_peak_memory", _veto),
+            replaced(post_grad, "should_prefer_unfused_addmm", _prefers_unmerged),
+            replaced(GraphLowering, "find_nodes_prefer_channels_last", _in_channels_last),
+        ):
+            yield
+
+
+def _in_channels_last(lowering: Any) -> Any:
+    """Otherwise an input that is saved, only to be cast again, is saved as a converted copy."""
+    found = _stock_channels_last(lowering)
+    for node in lowering.module.graph.find_nodes(op="placeholder"):
+        if not any("convolution" in str(user.target) for user in node.users):
+            found.discard(node)
+    return found
+
+
+def _store_before_broadcast(graph: fx.Graph) -> None:
+    """Otherwise a mask that is recomputed for attention is stored once for every head."""
+    for node in graph.nodes:
+        if "_scaled_dot_product" in str(node.target):
+            for operand in node.all_input_nodes:
+                base = operand
+                while getattr(base.target, "is_view", False):
+                    base = base.all_input_nodes[0]
+                if base.op == "call_function" and nodes.is_broadcast(operand):
+                    base.meta["inductor_realize_to_strides"] = True
 
 
 def _prefers_unmerged(match: Any) -> bool:
     addition = match.output_node()
     node = min(match.nodes).next
-    while node is not addition and not works_on_memory(node):
+    while node is not addition and not _is_matmul(node):
         node = node.next
     return node is not addition or bool(_stock_prefers_unmerged(match))
+
+
+def _is_matmul(node: fx.Node) -> bool:
+    return any(word in str(node.target) for word in ("mm.", "convolution", "attention"))
 
 
 def _veto(scheduler: Any, first: Any, second: Any) -> bool:

@@ -1,13 +1,13 @@
-"""Asks the server, and computes the same plan in-process when the server cannot help.
+"""The one way to a plan: in this process, from a server, or from a server with a fallback.
 
-This is the promise that the service is never why training fails. Only a server of the client's own
-solver revision is believed, so a plan is the same wherever it was computed, on every rank.
+The fallback is the promise that the service is never why training fails. A job believes only a
+server of its own solver revision, so a plan is the same wherever it was computed, on every rank.
 """
 
 import os
 import time
 
-from haversack import local
+from haversack import local, resources
 from haversack.errors import warn
 from haversack.remote.connection import Connection, resolve_timeout
 from haversack.remote.credentials import TLS, Token
@@ -29,8 +29,8 @@ _LOCAL_MEMORY_LIMIT = 2 << 30
 _FIRST_PAUSE = 300.0
 
 
-class Failover:
-    """Where a registration gets its plans. Safe across threads and forks."""
+class Planner:
+    """Safe across threads and forks."""
 
     def __init__(
         self,
@@ -40,15 +40,20 @@ class Failover:
         tls: TLS | bool | None = None,
         token: Token | None = None,
         timeout: float | None = None,
+        for_job: bool = True,
     ) -> None:
+        """The command is no job: it takes any revision, and all the memory that there is."""
         if on_error not in ("local", "raise"):
             raise ValueError(f"on_error must be 'local' or 'raise', not {on_error!r}")
         if target is None:
             target = os.environ.get("HAVERSACK_TARGET")
         self._connection = Connection(target, tls, token) if target else None
-        self.falls_back = on_error == "local"
+        self._falls_back = on_error == "local"
+        self._revision = REVISION if for_job else 0
         self._timeout = resolve_timeout(timeout)
-        self._memory_limit = local.memory_limit(_LOCAL_MEMORY_LIMIT)
+        self._memory_limit = local.memory_limit(
+            _LOCAL_MEMORY_LIMIT if for_job else resources.memory_limit()
+        )
         self._pause = _FIRST_PAUSE
         self._paused_until = float("-inf")
         self._warned: dict[type[Error], Error] = {}
@@ -67,9 +72,9 @@ class Failover:
     def _ask(self, rpc: Rpc[ProblemT, PlanT], problem: ProblemT) -> tuple[PlanT, str]:
         if self._connection is not None and time.monotonic() >= self._paused_until:
             try:
-                plan = self._connection.ask(rpc, problem, self._timeout, REVISION)
+                plan = self._connection.ask(rpc, problem, self._timeout, self._revision)
             except Error as error:
-                if isinstance(error, InvalidProblem) or not self.falls_back:
+                if isinstance(error, InvalidProblem) or not self._falls_back:
                     raise
                 self._remember(error)
             else:

@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 import haversack
-from haversack.failover import IN_PROCESS, Failover
+from haversack.planning import IN_PROCESS, Planner
 from haversack_solver.knapsack.problem import Problem
 from tests.calls import SMALL, SMALL_SAVED, dense, endless
 
@@ -19,30 +19,30 @@ ANOTHER_REVISION = "import haversack_solver; haversack_solver.REVISION += 1"
 
 def fall_back(target, match, **options):
     """Solve three graphs, and expect the local plan for each and one warning in all."""
-    failover = Failover(target, **options)
+    planner = Planner(target, **options)
     with pytest.warns(haversack.HaversackWarning, match=match) as caught:
-        results = [failover.solve(PROBLEM) for _ in range(3)]
-    failover.close()
+        results = [planner.solve(PROBLEM) for _ in range(3)]
+    planner.close()
     assert results == [(haversack.solve(**SMALL), IN_PROCESS)] * 3
     assert len(caught) == 1
 
 
 def test_the_server_is_used_when_there_is_one(server, monkeypatch):
-    assert Failover(None).solve(PROBLEM)[1] == IN_PROCESS
+    assert Planner(None).solve(PROBLEM)[1] == IN_PROCESS
     monkeypatch.setenv("HAVERSACK_TARGET", server.target)
-    assert Failover(None).solve(PROBLEM) == (haversack.solve(**SMALL), server.target)
+    assert Planner(None).solve(PROBLEM) == (haversack.solve(**SMALL), server.target)
 
 
 def test_a_dead_server(dead_target):
     fall_back(dead_target, "unavailable")
     with pytest.raises(haversack.Unavailable):
-        Failover(dead_target, on_error="raise").solve(PROBLEM)
+        Planner(dead_target, on_error="raise").solve(PROBLEM)
 
 
 def test_warnings_as_errors_do_not_stop_the_job(impostor, caplog):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert Failover(impostor(lambda *_: b"")).solve(PROBLEM)[0].saved == SMALL_SAVED
+        assert Planner(impostor(lambda *_: b"")).solve(PROBLEM)[0].saved == SMALL_SAVED
     assert "in-process" in caplog.text
 
 
@@ -68,14 +68,14 @@ def test_a_server_that_never_answers(impostor):
 
 def test_an_outage_is_remembered_for_a_while(impostor, monkeypatch):
     calls = []
-    failover = Failover(impostor(lambda request, _: calls.append(request) or b"\xff"))
+    planner = Planner(impostor(lambda request, _: calls.append(request) or b"\xff"))
     with pytest.warns(haversack.HaversackWarning, match="reply"):
-        failover.solve(PROBLEM)
-    failover.solve(PROBLEM)
+        planner.solve(PROBLEM)
+    planner.solve(PROBLEM)
     assert len(calls) == 1
     real_clock = time.monotonic
     monkeypatch.setattr(time, "monotonic", lambda: real_clock() + 301)
-    failover.solve(PROBLEM)
+    planner.solve(PROBLEM)
     assert len(calls) == 2
 
 
@@ -85,7 +85,7 @@ def test_another_revision_serves_a_client_but_not_a_registration(start_server):
         assert client.solve(**SMALL).saved == SMALL_SAVED
     fall_back(server.target, "revision")
     with pytest.raises(haversack.RevisionMismatch):
-        Failover(server.target, on_error="raise").solve(PROBLEM)
+        Planner(server.target, on_error="raise").solve(PROBLEM)
 
 
 def test_a_refused_token_is_named(start_server, tmp_path):
@@ -108,17 +108,17 @@ def test_a_limit_is_named_and_is_not_an_outage(impostor):
 def test_an_invalid_problem_is_raised(impostor):
     target = impostor(lambda _, context: context.abort(grpc.StatusCode.INVALID_ARGUMENT, "bad"))
     with pytest.raises(haversack.InvalidProblem):
-        Failover(target).solve(PROBLEM)
+        Planner(target).solve(PROBLEM)
 
 
 def test_a_huge_solve_cannot_swamp_the_rank(monkeypatch):
     with pytest.raises(haversack.LimitExceeded):
-        Failover(None).solve(Problem.of(**dense(100, 10**9)))
+        Planner(None).solve(Problem.of(**dense(100, 10**9)))
     monkeypatch.setenv("HAVERSACK_LOCAL_MEMORY_LIMIT", "1MiB")
     with pytest.raises(haversack.LimitExceeded):
-        Failover(None).solve(Problem.of(**dense(100, 10**6)))
+        Planner(None).solve(Problem.of(**dense(100, 10**6)))
 
 
 def test_on_error_is_checked():
     with pytest.raises(ValueError, match="on_error"):
-        Failover(None, on_error="ignore")
+        Planner(None, on_error="ignore")

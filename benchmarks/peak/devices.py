@@ -1,0 +1,110 @@
+"""Where a step runs, and how its peak and its time are found there."""
+
+from __future__ import annotations
+
+import statistics
+import time
+import types
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+
+from benchmarks.peak import models
+from benchmarks.peak.models import Job
+from examples.measure import measure_step
+
+_NARROW = 16
+_ROUNDS = 15
+
+
+class Device(Protocol):
+    def build(self, model: str, precision: str) -> Job: ...
+
+    def compile(self, job: Job) -> int:
+        """Compile under the settings in force, and return the peak of a step."""
+
+    def seconds(self) -> Sequence[float]:
+        """The time of each step compiled so far."""
+
+
+class Dry:
+    """Generated code for an H100, at real widths. Times are estimates."""
+
+    def __init__(self) -> None:
+        from benchmarks.dry import step
+
+        self._dry = step
+        self._seconds: list[float] = []
+
+    def build(self, model: str, precision: str) -> Job:
+        return self._dry.place(lambda: models.build(model, precision))
+
+    def compile(self, job: Job) -> int:
+        figures = self._dry.measure(job)
+        self._seconds.append(figures.seconds)
+        return figures.peak_bytes
+
+    def seconds(self) -> Sequence[float]:
+        return self._seconds
+
+
+class Cpu:
+    """Real steps of narrowed models. They take turns to be timed, so that noise strikes all."""
+
+    def __init__(self) -> None:
+        self._steps: list[Callable[[], None]] = []
+
+    def build(self, model: str, precision: str) -> Job:
+        return models.build(model, precision, _NARROW)
+
+    def compile(self, job: Job) -> int:
+        # Dynamo keeps graphs by code object, and each setting needs a graph of its own.
+        source = (lambda job: job()).__code__.replace()
+        compiled = torch.compile(types.FunctionType(source, globals()), fullgraph=True)
+
+        def step() -> None:
+            compiled(job).backward()
+            job.zero_grad()
+
+        step()
+        self._steps.append(step)
+        peak = self._peak(lambda: compiled(job))
+        job.zero_grad()
+        return peak
+
+    def seconds(self) -> Sequence[float]:
+        rounds = [[self._time(step) for step in self._steps] for _ in range(_ROUNDS)]
+        return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+    def _peak(self, forward: Callable[[], torch.Tensor]) -> int:
+        return measure_step(forward).peak_bytes
+
+    def _time(self, step: Callable[[], None]) -> float:
+        started = time.perf_counter()
+        step()
+        return time.perf_counter() - started
+
+
+class Cuda(Cpu):
+    """Real steps at real widths."""
+
+    def build(self, model: str, precision: str) -> Job:
+        with torch.device("cuda"):
+            return models.build(model, precision)
+
+    def _peak(self, forward: Callable[[], torch.Tensor]) -> int:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        forward().backward()
+        return torch.cuda.max_memory_allocated() - before
+
+    def _time(self, step: Callable[[], None]) -> float:
+        def waited() -> None:
+            step()
+            torch.cuda.synchronize()
+
+        return super()._time(waited)
+
+
+DEVICES: dict[str, Callable[[], Device]] = {"dry": Dry, "cpu": Cpu, "cuda": Cuda}

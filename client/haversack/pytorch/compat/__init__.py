@@ -1,0 +1,33 @@
+"""Every private torch name that Haversack uses.
+
+hook         takes PyTorch's choice of saved tensors, and sees graphs from its cache
+partition    a joint graph at the moment of that choice, and the two halves of any choice
+compilation  the compilers that a graph is on its way to, and what is kept with it in the cache
+lowering     inductor's code for a half, without compiling a kernel
+programs     a half as something that can run on fake tensors
+inductor     keeps inductor to the planned order
+nodes        what a node computes, and how large it is
+runtime      autograd's state, fake tensors and the allocator
+patching     replaces a function or a setting for a while
+"""
+
+import torch
+
+from haversack.errors import warn
+from haversack_solver.errors import Error
+
+OLDEST, NEWEST = (2, 10), (2, 16)
+
+
+def check_version(version: str) -> None:
+    """Refuse a torch that is too old, and warn about one that is newer than any tested."""
+    release = tuple(int(part) for part in version.split(".")[:2])
+    supported = "Haversack supports torch {}.{} to {}.{}".format(*OLDEST, *NEWEST)
+    if release < OLDEST:
+        raise Error(f"{supported}, and this is torch {version}")
+    if release > NEWEST:
+        warn(f"{supported}. It is untested on torch {version}: compare gradients with budget=1")
+
+
+# Before the other modules' imports, which fail obscurely on an old torch.
+check_version(torch.__version__)

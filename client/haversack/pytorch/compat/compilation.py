@@ -1,0 +1,164 @@
+"""One training graph on its way to the compilers, which can be tried on its halves beforehand."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+from torch._functorch import config
+from torch._functorch._aot_autograd.logging_utils import track_graph_compiling
+from torch._functorch._aot_autograd.utils import unlift_tokens
+from torch._guards import CompileContext, TracingContext
+
+from haversack.pytorch.compat import nodes
+from haversack.pytorch.compat.partition import Halves
+from haversack.pytorch.compat.patching import callers, replaced
+from haversack.pytorch.compat.programs import Interpreted, Program
+
+if TYPE_CHECKING:
+    from haversack.pytorch.compat.lowering import Lowerings
+
+Notes = list[dict[str, Any]]
+"""Plain values that stay with a graph in the compile cache: one entry for each partition."""
+
+
+def notes_of(metadata: Any) -> Notes:
+    """PyTorch keeps this object, with whatever attributes it has, in its cache."""
+    notes: Notes = vars(metadata).setdefault("haversack_notes", [])
+    return notes
+
+
+class Compilation:
+    """Without arguments, it stands for a call of the partitioner that no compiler follows."""
+
+    def __init__(
+        self, state: Any = None, capture: Any = None, compilers: Sequence[Any] = ()
+    ) -> None:
+        self._state, self._capture, self._compilers = state, capture, compilers
+        self._chosen: Lowerings | None = None
+        self.notes = [] if state is None else notes_of(state.fw_metadata)
+        self.for_inductor = state is not None and any(
+            frame.f_globals.get("__name__") == "torch._inductor.compile_fx" for frame in callers()
+        )
+
+    def compilers(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        """The job's compilers, which are unchanged until a trial is adopted.
+
+        PyTorch calls the second at the first `backward()`, when the registration may have closed.
+        """
+
+        def wrapped(half: int) -> Callable[..., Any]:
+            def compile_half(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+                if self._chosen is None:
+                    return self._compilers[half](module, inputs)
+                return self._chosen.compile(half, module, inputs)
+
+            return compile_half
+
+        return wrapped(0), wrapped(1)
+
+    def trial(self, is_planned: bool) -> Trial:
+        """Only a planned graph gets Haversack's changes to inductor."""
+        if not self.for_inductor:
+            return Trial(self, None)
+        from haversack.pytorch.compat.lowering import Lowerings  # It takes a second to import.
+
+        return Trial(self, Lowerings(self._compilers, is_planned))
+
+    def adopt(self, trial: Trial) -> None:
+        """Compile the graph as in this trial."""
+        self._chosen = trial.lowerings
+
+    def without_tokens(self, halves: Halves) -> Halves:
+        """Inductor is not given the tokens that order effects."""
+        if not (self.for_inductor and config.unlift_effect_tokens):
+            return halves
+        metadata = self._state.fw_metadata
+        if metadata.tokens or metadata.num_backward_tokens:
+            unlift_tokens(halves.forward, metadata, self._state.aot_config, halves.backward)
+        return halves._replace(results=halves.results - len(metadata.tokens))
+
+    @contextmanager
+    def as_if_compiling(self, name: str, halves: Halves) -> Iterator[None]:
+        """What AOTAutograd tells a compiler besides the graph."""
+        subclasses = self._capture.maybe_subclass_meta
+        metadata = copy.copy((subclasses or self._state).fw_metadata)
+        metadata.bw_donated_idxs = _donated(halves) if config.donated_buffer else None
+        with (
+            replaced(TracingContext.get(), "fw_metadata", metadata),
+            track_graph_compiling(self._state.aot_config, name),
+        ):
+            yield
+
+
+class Trial:
+    """One way to split a graph, as far as the back end can take it without running anything."""
+
+    def __init__(self, compilation: Compilation, lowerings: Lowerings | None) -> None:
+        self._compilation = compilation
+        self.lowerings = lowerings
+
+    def forward(self, halves: Halves) -> Program:
+        if self.lowerings is None:
+            return Interpreted(halves.forward)
+        with self._compilation.as_if_compiling("forward", halves):
+            return self.lowerings.lower(0, halves.forward, _values(halves.forward))
+
+    def backward(self, halves: Halves, strides: Sequence[Sequence[int] | None]) -> Program:
+        """`strides` are those of its inputs, which the forward half may have changed."""
+        if self.lowerings is None:
+            return Interpreted(halves.backward)
+        inputs = [
+            value
+            if real is None or list(real) == nodes.hints(value.stride())
+            else value.as_strided(value.shape, real)
+            for value, real in zip(_values(halves.backward), strides, strict=True)
+        ]
+        with self._compilation.as_if_compiling("backward", halves):
+            return self.lowerings.lower(1, halves.backward, inputs)
+
+
+def next_name() -> tuple[str, bool]:
+    """A name for one more graph of this compilation, and whether there have been others.
+
+    It is PyTorch's own, frame/recompilation. DDP's buckets and nested regions share that, and are
+    numbered from the second on.
+    """
+    context = CompileContext.try_get()
+    if context is None or context.compile_id is None:
+        return "-", False
+    count = vars(context)["haversack_graphs"] = vars(context).get("haversack_graphs", 0) + 1
+    return (
+        (f"{context.compile_id}.{count}", True) if count > 1 else (f"{context.compile_id}", False)
+    )
+
+
+def takes_activations() -> bool:
+    """Whether the graph being compiled is called on a result of differentiable code outside it."""
+    entry = next((f for f in callers() if f.f_code.co_name == "aot_module_simplified"), None)
+    inputs = () if entry is None else entry.f_locals.get("args", ())
+    return any(isinstance(value, torch.Tensor) and not value.is_leaf for value in inputs)
+
+
+def _values(module: fx.GraphModule) -> list[Any]:
+    return [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+
+
+def _donated(halves: Halves) -> list[int]:
+    """The backward half's inputs that nothing else can see, and that it may overwrite."""
+    forward, backward = halves.forward.graph, halves.backward.graph
+    if "haversack_donated" not in halves.backward.meta:  # Lowering changes the halves.
+        outputs: Any = forward.output_node().args[0]
+        visible = [*forward.find_nodes(op="placeholder"), *outputs[: halves.results]]
+        visible += backward.output_node().all_input_nodes
+        shared = {None, *(nodes.storage_of(node) for node in visible if isinstance(node, fx.Node))}
+        halves.backward.meta["haversack_donated"] = [
+            index
+            for index, node in enumerate(backward.find_nodes(op="placeholder"))
+            if "tangents" not in node.name and nodes.storage_of(node) not in shared
+        ]
+    return list(halves.backward.meta["haversack_donated"])

@@ -1,0 +1,157 @@
+"""Puts Haversack into PyTorch's compiler.
+
+`install` makes Haversack PyTorch's knapsack solver, which also keys the compile cache. That alone
+shows too little, because PyTorch often decides without its solver. So it also wraps the
+partitioner's choice of saved tensors, the compilation around that, and the loading of a cached one.
+
+`config.joint_custom_pass` would not do instead of the first wrapper: it runs before inductor
+creates its random seeds, after nested regions are partitioned, and it cannot see a region's budget.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import torch
+from torch import fx
+from torch._functorch import aot_autograd, config, partitioners
+from torch._functorch._aot_autograd.aot_autograd_result import GenericAOTAutogradResult
+
+from haversack.errors import warn
+from haversack.pytorch.compat import NEWEST
+from haversack.pytorch.compat.compilation import Compilation, Notes, notes_of
+from haversack.pytorch.compat.partition import Joint, Partition, Solver, forced_choice
+from haversack.pytorch.compat.patching import configured, holding, replaced
+from haversack_solver.errors import Error
+
+Compiled = Callable[..., Any]
+
+_compilation: ContextVar[Compilation | None] = ContextVar("haversack_compilation", default=None)
+
+
+class Listener(Protocol):
+    def choose(self, partition: Partition, compilation: Compilation) -> list[fx.Node]:
+        """The nodes to save."""
+
+    def recall(self, notes: Notes) -> None:
+        """A graph came from the compile cache, with the notes that its compilation was given."""
+
+    def watch(self, compiled: Compiled, notes: Notes) -> Compiled:
+        """What the job is to call in place of a graph, compiled just now or earlier."""
+
+
+def install(cache_key: str, budget: float | None, listener: Listener) -> ExitStack:
+    """Route every thread's training graphs to `listener`, until the result is closed.
+
+    Installations nest, and must be closed in reverse order. Only the latest is called.
+    """
+    _check_partitioner()
+    solver = Solver(cache_key)
+    with ExitStack() as undo:
+        for owner, name, wrapper in (
+            (partitioners, "choose_saved_values_set", _choosing(solver, budget, listener)),
+            (aot_autograd, "aot_stage2_compile", _compiling(listener)),
+            (GenericAOTAutogradResult, "wrap_post_compile", _loading(listener)),
+        ):
+            vars(wrapper)["haversack_wraps"] = _stock(getattr(owner, name))
+            undo.enter_context(replaced(owner, name, wrapper))
+        undo.enter_context(configured(config, "activation_memory_budget_solver", solver))
+        if budget is not None:
+            # A new object, which `configured` can tell from an equal one.
+            undo.enter_context(configured(config, "activation_memory_budget", float(repr(budget))))
+        return undo.pop_all()
+
+
+def _choosing(solver: Solver, budget: float | None, listener: Listener) -> Callable[..., Any]:
+    stock = _stock(partitioners.choose_saved_values_set)
+
+    def choose(joint_graph: fx.Graph, node_info: Any, memory_budget: float = 1) -> Any:
+        joint = Joint.of(joint_graph, node_info)
+        if forced := forced_choice.get():
+            return forced(joint)
+        if (other := config.activation_memory_budget_solver) != solver:
+            # The graph will be cached under the other solver's key, so it must be all its own.
+            warn(
+                f"activation_memory_budget_solver was set to {other!r} after "
+                "haversack.register: Haversack neither plans this graph nor protects its gradients"
+            )
+            return stock(joint_graph, node_info, memory_budget)
+        if budget not in (None, config.activation_memory_budget):
+            warn(
+                f"activation_memory_budget was set to {config.activation_memory_budget} after "
+                f"Haversack was given a budget of {budget}, and takes its place"
+            )
+        partition = Partition(joint, memory_budget, node_info, stock)
+        return listener.choose(partition, _compilation.get() or Compilation())
+
+    return choose
+
+
+def _compiling(listener: Listener) -> Callable[..., Any]:
+    stock = _stock(vars(aot_autograd)["aot_stage2_compile"])
+
+    def compile_graph(
+        state: Any,
+        capture: Any,
+        partition_fn: Any,
+        fw_compiler: Any,
+        bw_compiler: Any = None,
+        inference_compiler: Any = None,
+    ) -> Any:
+        compilers = fw_compiler, bw_compiler or fw_compiler
+        if not state.needs_autograd or state.aot_config.pre_dispatch:
+            return stock(state, capture, partition_fn, *compilers, inference_compiler)
+        compilation = Compilation(state, capture, compilers)
+        with holding(_compilation, compilation):
+            compiled, metadata = stock(
+                state, capture, partition_fn, *compilation.compilers(), inference_compiler
+            )
+        # A function that can be serialised is a wrapper, and must stay one.
+        if hasattr(compiled, "compiled_fn"):
+            compiled.compiled_fn = listener.watch(compiled.compiled_fn, compilation.notes)
+            return compiled, metadata
+        return listener.watch(compiled, compilation.notes), metadata
+
+    return compile_graph
+
+
+def _loading(listener: Listener) -> Callable[..., Any]:
+    stock = _stock(GenericAOTAutogradResult.wrap_post_compile)
+
+    def load(entry: Any, *args: Any, **kwargs: Any) -> Any:
+        compiled = stock(entry, *args, **kwargs)
+        if entry.compiled_bw is None:
+            return compiled
+        listener.recall(notes := notes_of(entry.runtime_metadata))
+        return listener.watch(compiled, notes)
+
+    return load
+
+
+def _check_partitioner() -> None:
+    """Fail at `register`, not in mid-compile, if a newer torch has moved what is relied on."""
+    choose = _stock(getattr(partitioners, "choose_saved_values_set", None))
+    caller = getattr(partitioners, "_optimize_runtime_with_given_memory", None)
+    compile_graph = _stock(getattr(aot_autograd, "aot_stage2_compile", None))
+    if not (
+        _parameters(choose) == ["joint_graph", "node_info", "memory_budget"]
+        and "runtimes" in _parameters(caller)
+        and _parameters(compile_graph)[2:]
+        == ["partition_fn", "fw_compiler", "bw_compiler", "inference_compiler"]
+    ):
+        raise Error(
+            f"the partitioner of torch {torch.__version__} has changed in a way that this "
+            "Haversack cannot follow: upgrade Haversack, or use torch {}.{}".format(*NEWEST)
+        )
+
+
+def _parameters(function: Any) -> list[str]:
+    return list(inspect.signature(function).parameters) if function else []
+
+
+def _stock(function: Any) -> Any:
+    return getattr(function, "haversack_wraps", function)

@@ -1,0 +1,139 @@
+"""Inductor's code for the two halves of a graph, without compiling a kernel.
+
+The job's own compilers run until they have generated the code, and are stopped there. If the same
+half is then compiled in earnest, it takes over that work, so the code that was checked is the code
+that runs, and checking the plan that is used costs almost no time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.convert_frame import compile_lock
+from torch._inductor import config, ir
+from torch._inductor.graph import GraphLowering
+
+from haversack.pytorch.compat import inductor
+from haversack.pytorch.compat.patching import replaced
+from haversack.pytorch.compat.programs import Generated, Interpreted, Program
+from haversack_solver.errors import Error
+
+_NO_CACHES = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
+
+
+@dataclass(eq=False)
+class _Lowered(BaseException):
+    """Not an `Exception`, which the compilers would take for a failure."""
+
+    lowering: Any
+    code: Any
+    fingerprint: object
+
+
+class Lowerings:
+    """Half 0 is the forward pass, and half 1 the backward pass."""
+
+    def __init__(self, compilers: Sequence[Callable[..., Any]], is_planned: bool) -> None:
+        self._compilers = compilers
+        self._changes = inductor.Changes() if is_planned else None
+        self._lowered: dict[int, _Lowered] = {}
+
+    def lower(self, half: int, module: fx.GraphModule, inputs: Sequence[Any]) -> Program:
+        if not any("call" in node.op for node in module.graph.nodes):
+            return Interpreted(module)  # Inductor does not compile it either.
+        if config.cpp_wrapper or config.fx_wrapper:
+            raise Error("inductor is set to generate a wrapper that is not Python")
+        try:
+            with self._changed(half, module), config.patch(_NO_CACHES), _stopping(module):
+                self._compilers[half](module, inputs)
+        except _Lowered as lowered:
+            self._lowered[half] = lowered.with_traceback(None)
+            return _program(lowered.lowering, lowered.code[0].value)
+        raise Error("inductor generated its code out of sight")
+
+    def compile(self, half: int, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        lowered = self._lowered.pop(half, None)
+        # A debug trace should show the work being done.
+        reuse = lowered is not None and not config.trace.enabled
+        with (
+            compile_lock,
+            self._changed(half, module),
+            _taking_over(lowered, module) if lowered and reuse else nullcontext(),
+        ):
+            return self._compilers[half](module, inputs)
+
+    def _changed(self, half: int, module: fx.GraphModule) -> AbstractContextManager[None]:
+        return nullcontext() if self._changes is None else self._changes.applied(half, module)
+
+
+@contextmanager
+def _stopping(module: fx.GraphModule) -> Iterator[None]:
+    """Autotuning lowers small graphs of its own meanwhile, and those must go on."""
+    run, compile_to_module = GraphLowering.run, GraphLowering.compile_to_module
+    fingerprints = []
+
+    def noted(lowering: Any, *inputs: Any) -> Any:
+        if lowering.module is module:
+            fingerprints.append(_fingerprint(lowering, inputs))
+        return run(lowering, *inputs)
+
+    def stopped(lowering: Any) -> Any:
+        if lowering.module is module:
+            raise _Lowered(lowering, lowering.codegen(), fingerprints[-1])
+        return compile_to_module(lowering)
+
+    with (
+        replaced(GraphLowering, "run", noted),
+        replaced(GraphLowering, "compile_to_module", stopped),
+    ):
+        yield
+
+
+@contextmanager
+def _taking_over(lowered: _Lowered, module: fx.GraphModule) -> Iterator[None]:
+    run = GraphLowering.run
+
+    def skipped(lowering: Any, *inputs: Any) -> Any:
+        if lowering.module is not module or _fingerprint(lowering, inputs) != lowered.fingerprint:
+            return run(lowering, *inputs)
+        vars(lowering).update(vars(lowered.lowering), codegen=lambda: lowered.code)
+        return None
+
+    with replaced(GraphLowering, "run", skipped):
+        yield
+
+
+def _fingerprint(lowering: Any, inputs: Sequence[Any]) -> object:
+    """All that the generated code depends on."""
+    graph = lowering.module.graph
+    layouts = [
+        str((each.shape, each.stride(), each.storage_offset(), each.dtype, each.device))
+        for each in inputs
+        if isinstance(each, torch.Tensor)
+    ]
+    settings = config.save_config_portable(ignore_private_configs=False) | _NO_CACHES
+    donated = lowering.is_backward and (lowering.bw_donated_idxs or [])
+    visible = graph.output_node().meta.get("user_visible_output_idxs")
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return str(graph), layouts, settings, donated, visible, deterministic
+
+
+def _program(lowering: Any, source: str) -> Generated:
+    gone = {*lowering.removed_buffers, *lowering.inplaced_to_remove}
+    stored = dict.fromkeys((node.name for node in lowering.module.graph.nodes), False)
+    calls = {}
+    for buffer in lowering.buffers:
+        origin = buffer.get_origin_node()
+        owns_memory = not isinstance(buffer.layout, ir.NonOwningLayout)
+        if origin is not None and owns_memory and buffer.get_name() not in gone:
+            stored[origin.name] = True
+        if isinstance(buffer, ir.ExternKernel) and buffer.fx_node is not None:
+            calls[buffer.get_name()] = buffer.fx_node.name
+    constants = {**lowering.constants, **lowering.torchbind_constants}
+    constants |= getattr(lowering, "opaque_value_type_classes", {})
+    return Generated(source, constants, calls, stored)

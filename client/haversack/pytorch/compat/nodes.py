@@ -1,0 +1,157 @@
+"""What a node of a joint graph computes, and how large its value is."""
+
+from __future__ import annotations
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch import partitioners
+from torch._higher_order_ops import triton_kernel_wrap
+from torch._inductor import fx_utils
+from torch.fx.experimental import symbolic_shapes
+from torch.utils import _pytree
+
+_hint: Any = (
+    getattr(symbolic_shapes, "optimization_hint", None) or vars(symbolic_shapes)["hint_int"]
+)
+_size_of = partitioners._size_of
+# By name, since a torch without torch.distributed has no such operator.
+WAIT = "_c10d_functional.wait_tensor.default"
+_UNDECLARED_VIEWS = ("aten._unsafe_view.default", "aten.unsafe_split.Tensor", WAIT)
+
+tree_map = _pytree.tree_map
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
+    return [each for each in _pytree.tree_leaves(value) if isinstance(each, torch.Tensor)]
+
+
+def size_of(node: fx.Node) -> int:
+    """The bytes of a node's value as PyTorch counts them, from hints where sizes are symbolic."""
+    try:
+        return int(_size_of(node))
+    except RuntimeError:  # An effect token, a device mesh or another object.
+        return 0
+
+
+def storage_of(node: fx.Node) -> int | None:
+    """An identity that a tensor shares with its views, or None for anything else."""
+    return fx_utils.get_node_storage(node)
+
+
+def may_be_saved(node: fx.Node) -> bool:
+    """False for an input that torch 2.16 marks as overwritten once the forward pass has run."""
+    return not node.meta.get("aot_runtime_epilogue_input_mutation", False)
+
+
+def overwritten_afterwards(graph: fx.Graph) -> list[fx.Node]:
+    """The inputs that PyTorch overwrites with a result of the forward pass, once that has run."""
+    return list(_results_about_inputs(graph, "mutated_input"))
+
+
+def gradients_of_inputs(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    return _results_about_inputs(graph, "grad_of")
+
+
+def _results_about_inputs(graph: fx.Graph, relation: str) -> dict[fx.Node, fx.Node]:
+    def whole(origin: Any) -> Any:
+        """A tensor subclass enters and leaves the graph in parts."""
+        return whole(origin.base) if "SubclassGetAttr" in type(origin).__name__ else origin
+
+    end = graph.output_node()
+    results = zip(_pytree.tree_leaves(end.args), end.meta.get("desc", ()), strict=False)
+    about = {getattr(whole(origin), relation, None): node for node, origin in results if node}
+    about.pop(None, None)
+    origins = ((node, whole(node.meta.get("desc"))) for node in graph.find_nodes(op="placeholder"))
+    return {node: about[origin] for node, origin in origins if origin in about}
+
+
+def is_operator(target: object) -> bool:
+    """Whether it is a registered operator with a schema, such as `aten.add.Tensor`."""
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def is_higher_order(target: object) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def by_name(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """A call's arguments, defaults included. Without a schema, positional ones are numbered."""
+    if not is_operator(operator):
+        return {str(position): value for position, value in enumerate(args)} | dict(kwargs)
+    schema = operator._schema.arguments
+    defaults = {each.name: each.default_value for each in schema if each.has_default_value()}
+    positional = {each.name: value for each, value in zip(schema, args, strict=False)}
+    return {**positional, **kwargs} | defaults | {**positional, **kwargs}
+
+
+def triton_kernel(index: int) -> Any:
+    """The user's kernel that a graph refers to, without its autotuner."""
+    kernel: Any = triton_kernel_wrap.kernel_side_table.get_kernel(index)
+    while hasattr(kernel, "fn") and type(kernel).__name__ != "JITFunction":
+        kernel = kernel.fn
+    return kernel
+
+
+def aliased_input(node: fx.Node) -> fx.Node | None:
+    """The input whose memory the node's result shares, if it allocates none of its own."""
+    sources = node.all_input_nodes
+    if isinstance(node.target, torch._ops.OpOverload) and sources:
+        returns = node.target._schema.returns
+        if (returns and returns[0].alias_info) or str(node.target) in _UNDECLARED_VIEWS:
+            return sources[0]
+    storage = storage_of(node)
+    return next((s for s in sources if storage is not None and storage_of(s) == storage), None)
+
+
+def rewrite(node: fx.Node, target: Any, arguments: tuple[Any, ...]) -> None:
+    """Change a node in place, so that the partitioner's sets of nodes stay true."""
+    index = node.graph._find_nodes_lookup_table
+    index.remove(node)
+    node.target, node.args = target, arguments
+    index.insert(node)
+
+
+def operator_of(node: fx.Node) -> Any:
+    """The node's operator without its overload: `aten.add` for `aten.add.Tensor`."""
+    return getattr(node.target, "overloadpacket", node.target)
+
+
+def subgraphs(node: fx.Node) -> list[fx.GraphModule]:
+    """The bodies that a higher-order operator, such as `torch.cond`, runs."""
+    attributes = (
+        attrgetter(str(source.target))(node.graph.owning_module)
+        for source in node.all_input_nodes
+        if source.op == "get_attr"
+    )
+    return [each for each in attributes if isinstance(each, fx.GraphModule)]
+
+
+def hint(size: int | torch.SymInt) -> int:
+    """A symbolic size as it was in the first call, without guarding on it."""
+    return size if isinstance(size, int) else int(_hint(size, fallback=4096))
+
+
+def hints(sizes: Any) -> list[int]:
+    return [hint(size) for size in sizes]
+
+
+def is_broadcast(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    if not isinstance(value, torch.Tensor):
+        return False
+    axes = zip(hints(value.shape), hints(value.stride()), strict=True)
+    return any(length > 1 and stride == 0 for length, stride in axes)
+
+
+def has_unknown_size(node: fx.Node) -> bool:
+    """Whether the node's size depends on data, so that `hint` can only guess it."""
+    tensors = tensors_in(node.meta.get("val"))
+    return any(symbolic_shapes.free_unbacked_symbols(tensor) for tensor in tensors)
+
+
+def has_symbolic_size(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, torch.Tensor) and isinstance(value.numel(), torch.SymInt)

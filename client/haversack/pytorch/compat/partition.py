@@ -1,0 +1,215 @@
+"""A joint forward and backward graph, at the moment PyTorch chooses what to save."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch import fx
+from torch._functorch import config, partitioners
+from torch._inductor import custom_graph_pass
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx._lazy_graph_module import _make_graph_module
+
+from haversack.pytorch.compat import nodes
+from haversack.pytorch.compat.patching import callers, holding, replaced
+from haversack_solver.errors import Error
+
+
+@dataclass
+class Joint:
+    """The graph, and the parts that its nodes play."""
+
+    module: fx.GraphModule
+    inputs: list[fx.Node]
+    forward: list[fx.Node]
+    """Leaves out results that only the backward pass reads, such as a dropout's mask."""
+    backward: list[fx.Node]
+    gradient_nodes: set[fx.Node]
+    """What can only run in the backward pass."""
+
+    @classmethod
+    def of(cls, graph: fx.Graph, info: Any) -> Joint:
+        backward = [node for node in info.required_bw_nodes if node.op != "output"]
+        # torch 2.10 has one name for both sets.
+        gradient_nodes = set(getattr(info, "tangents_closure", info.required_bw_nodes))
+        module: Any = graph.owning_module
+        return cls(module, [*info.inputs], [*info.required_fw_nodes], backward, gradient_nodes)
+
+    @property
+    def graph(self) -> fx.Graph:
+        return self.module.graph
+
+    def copy(self) -> Joint:
+        """One that may be edited. Its nodes have the same names."""
+        module = _make_graph_module(self.module, copy.deepcopy(self.graph))
+        twin = dict(zip(self.graph.nodes, module.graph.nodes, strict=True)).__getitem__
+        parts = ([*map(twin, part)] for part in (self.inputs, self.forward, self.backward))
+        return Joint(module, *parts, {*map(twin, self.gradient_nodes)})  # type: ignore[call-arg]
+
+    def named(self, names: Sequence[str]) -> list[fx.Node]:
+        by_name = {node.name: node for node in self.graph.nodes}
+        return [by_name[name] for name in names]
+
+
+class Halves(NamedTuple):
+    forward: fx.GraphModule
+    backward: fx.GraphModule
+    results: int
+    """How many of the forward half's outputs come before those that it saves."""
+
+
+@dataclass(frozen=True)
+class Knapsack:
+    """PyTorch's question to its solver, in bytes and in the partitioner's own runtime estimates."""
+
+    items: Sequence[fx.Node]
+    sizes: Sequence[int]
+    runtimes: Sequence[float]
+    budget: float
+    """The share of `full_bytes` that may be saved."""
+    full_bytes: int
+
+
+class Work(NamedTuple):
+    flops: int
+    milliseconds: float
+
+
+Answer = Callable[[Knapsack], tuple[Sequence[int], Sequence[int]]]
+"""Gives the indices of the items to save, and of those to recompute."""
+Choose = Callable[[Joint], list[fx.Node]]
+
+_answer: ContextVar[Answer] = ContextVar("haversack_answer")
+forced_choice: ContextVar[Choose | None] = ContextVar("haversack_forced_choice", default=None)
+"""Set while the partitioner runs on a copy, only to split it."""
+
+
+@dataclass
+class Partition:
+    joint: Joint
+    budget: float
+    """This graph's budget: a region's if it has one, otherwise the configured one."""
+    _info: Any
+    _choose: Any
+    _arguments: dict[str, Any] = field(default_factory=lambda: _partitioner_arguments())
+
+    @cached_property
+    def default_cut(self) -> list[fx.Node]:
+        """The nodes that PyTorch saves without a budget."""
+        with replaced(partitioners, "_size_of", nodes.size_of):
+            return list(self._choose(self.joint.graph, self._info, memory_budget=1))
+
+    def cut(self, budget: float, answer: Answer, costly: Mapping[fx.Node, Work]) -> list[fx.Node]:
+        """The nodes that PyTorch would save at `budget`. It may not need to call `answer`."""
+        with (
+            holding(_answer, answer),
+            replaced(partitioners, "_size_of", nodes.size_of),
+            _as_items(costly),
+        ):
+            return list(self._choose(self.joint.graph, self._info, memory_budget=budget))
+
+    def agreed(self, saved: list[fx.Node]) -> list[fx.Node]:
+        """What all ranks save, if they were told to agree. Their graphs must still be unedited."""
+        if not config._sync_decision_cross_ranks:
+            return saved
+        with replaced(partitioners, "_size_of", nodes.size_of):
+            return list(partitioners._sync_decision_cross_ranks(self.joint.graph, saved))
+
+    def halves(self, choose: Choose) -> Halves:
+        """Split a copy as PyTorch will split the graph itself, if the same is chosen."""
+        arguments = self._arguments
+        module = self.joint.copy().module
+        # The compilers change a nested graph in place.
+        for name, child in list(module.named_children()):
+            with unset_fake_temporarily():
+                setattr(module, name, copy.deepcopy(child))
+        with (
+            holding(forced_choice, choose),
+            config.patch(cse=False, _sync_decision_cross_ranks=False),
+        ):
+            forward, backward = partitioners.min_cut_rematerialization_partition(
+                module,
+                arguments["_joint_inputs"],
+                num_fwd_outputs=arguments["num_fwd_outputs"],
+                static_lifetime_input_indices=arguments["static_lifetime_input_indices"],
+            )
+        return Halves(forward, backward, arguments["num_fwd_outputs"])
+
+
+def is_nested() -> bool:
+    """Whether the graph being partitioned is the body of an operator in another."""
+    return any(
+        frame.f_code.co_name == "run_joint_graph_passes_on_hops"
+        or frame.f_globals.get("__name__") == "torch._higher_order_ops.partitioner"
+        for frame in callers()
+    )
+
+
+def _partitioner_arguments() -> dict[str, Any]:
+    name = partitioners.min_cut_rematerialization_partition.__name__
+    return next((dict(frame.f_locals) for frame in callers() if frame.f_code.co_name == name), {})
+
+
+@contextmanager
+def _as_items(costly: Mapping[fx.Node, Work]) -> Iterator[None]:
+    """PyTorch recomputes for nothing whatever its short list of costly operators lacks."""
+    operators = partitioners.get_default_op_list()
+    known = set(operators.compute_intensive_ops)
+    operators.compute_intensive_ops.update(map(nodes.operator_of, costly))
+    estimate = partitioners.estimate_runtime
+    mode = config.activation_memory_budget_runtime_estimator
+
+    def estimate_runtime(node: fx.Node) -> float:
+        if node in costly and mode == "flops":
+            return costly[node].flops
+        if node in costly and mode == "profile" and nodes.is_higher_order(node.target):
+            return costly[node].milliseconds  # PyTorch cannot run it alone.
+        is_added = nodes.operator_of(node) in operators.compute_intensive_ops - known
+        return 1 if is_added and node not in costly else estimate(node)
+
+    with (
+        replaced(partitioners, "get_default_op_list", lambda: operators),
+        replaced(partitioners, "estimate_runtime", estimate_runtime),
+    ):
+        yield
+
+
+# torch 2.10 has no base class, and takes any callable.
+_SolverBase: Any = getattr(custom_graph_pass, "CustomKnapsackSolver", object)
+
+
+class Solver(str, _SolverBase):  # type: ignore[misc]
+    """The solver is its cache key, and holds nothing else.
+
+    PyTorch copies and logs it. 2.10 also keys on its pickle, and writes it to traces as JSON.
+    """
+
+    def uuid(self) -> str:
+        return str(self)
+
+    def __call__(
+        self,
+        memory: list[float],
+        joint_graph: fx.Graph,
+        max_memory: float,
+        node_info: Any,
+        items: list[fx.Node],
+    ) -> tuple[list[int], list[int]]:
+        answer = _answer.get(None)
+        if answer is None:
+            raise Error("PyTorch's config holds the solver of a registration that was closed")
+        # The runtimes are not passed on. Estimating them again here would give 1 for every matmul,
+        # since dispatch is off, and the "profile" estimator would benchmark everything twice.
+        runtimes = sys._getframe(1).f_locals["runtimes"]
+        sizes = [nodes.size_of(node) for node in items]
+        # `memory` is each size divided by a whole number of bytes, which PyTorch keeps to itself.
+        full_bytes = round(max(sizes) / max(memory)) if any(sizes) else 0
+        saved, recomputed = answer(Knapsack(items, sizes, runtimes, max_memory, full_bytes))
+        return list(saved), list(recomputed)

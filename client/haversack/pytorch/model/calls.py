@@ -1,0 +1,132 @@
+"""An operator with the values of its arguments, and the arithmetic that it does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils.flop_counter import flop_registry
+
+from haversack.pytorch.compat import nodes
+
+# By name, since each release of torch has other ones: the position of the left matrix.
+_MATMULS = {
+    "_grouped_mm": 0,
+    "_int_mm": 0,
+    "_scaled_grouped_mm": 0,
+    "_scaled_grouped_mm_v2": 0,
+    "_scaled_mm": 0,
+    "_scaled_mm_v2": 0,
+    "addbmm": 1,
+    "addmm": 1,
+    "baddbmm": 1,
+    "bmm": 0,
+    "mm": 0,
+}
+# Those whose weights are packed, so that only the left matrix and the result have plain shapes.
+_PACKED_MATMULS = ("_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu", "_weight_int8pack_mm")
+
+
+@dataclass(frozen=True)
+class Call:
+    operator: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    result: Any
+
+    @classmethod
+    def of(cls, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Call:
+        """Looks through the wrappers for mutation, effects and the generator's state."""
+        if nodes.is_higher_order(operator):
+            for position, inner in enumerate(args):
+                if nodes.is_operator(inner):
+                    return cls(inner, args[position + 1 :], kwargs, result)
+            if "kernel_idx" in kwargs:
+                kernel = nodes.triton_kernel(kwargs["kernel_idx"])
+                return cls(kernel, (), kwargs["kwargs"], result)
+        return cls(operator, args, kwargs, result)
+
+    @classmethod
+    def at(cls, node: fx.Node) -> Call:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
+        return cls.of(node.target, args, kwargs, node.meta.get("val"))
+
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        return nodes.by_name(self.operator, self.args, self.kwargs)
+
+    @cached_property
+    def name(self) -> str:
+        """Without namespace or overload: `add` for `aten.add.Tensor`."""
+        operator = getattr(self.operator, "overloadpacket", self.operator)
+        return str(getattr(operator, "__name__", operator))
+
+    @property
+    def is_builtin(self) -> bool:
+        """False for a custom operator, a collective or a Triton kernel."""
+        if type(self.operator).__name__ in ("JITFunction", "function") and not self.args:
+            return False
+        return getattr(self.operator, "namespace", "aten") in ("aten", "prims", "higher_order")
+
+    @property
+    def is_attention(self) -> bool:
+        """A fused kernel whose first arguments end with the heads, the length and the depth."""
+        is_fused = self.name.startswith("_scaled_dot_product") and "math" not in self.name
+        return self.is_builtin and (is_fused or self.name.startswith("flex_attention"))
+
+    @property
+    def is_matmul(self) -> bool:
+        return self.is_builtin and self.name in _MATMULS
+
+    @property
+    def formula(self) -> Any:
+        """What was given to `register_flop_formula` for it, or None."""
+        return flop_registry.get(getattr(self.operator, "overloadpacket", self.operator))
+
+    @cached_property
+    def operands(self) -> list[Tensor]:
+        return nodes.tensors_in((self.args, dict(self.kwargs)))
+
+    @cached_property
+    def flops(self) -> int:
+        """Of matmuls, convolutions, attention, and whatever has a registered formula."""
+        if self.is_attention:
+            return self._attention_flops()
+        if self.is_matmul:
+            left, right = (nodes.hints(m.shape) for m in self.args[_MATMULS[self.name] :][:2])
+            batch = left[0] if len(left) == len(right) == 3 else 1
+            return 2 * batch * left[-2] * left[-1] * right[-1]
+        if self.is_builtin and self.name in _PACKED_MATMULS:
+            return 2 * nodes.hint(self.result.numel()) * nodes.hint(self.args[0].shape[-1])
+        return 0 if self.formula is None else self._registered_flops()
+
+    def _attention_flops(self) -> int:
+        """As PyTorch counts them, without regard to a mask. Grouped queries save none."""
+        is_backward = self.name.endswith("backward")
+        first = int(is_backward and "flex" not in self.name)
+        query, key, value = (nodes.hints(each.shape) for each in self.args[first : first + 3])
+        forward = 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+        return forward * 5 // 2 if is_backward else forward
+
+    def _registered_flops(self) -> int:
+        def concrete(value: Any) -> Any:
+            if isinstance(value, Tensor) and not all(isinstance(n, int) for n in value.shape):
+                return value.new_empty(nodes.hints(value.shape))
+            return nodes.hint(value) if isinstance(value, torch.SymInt) else value
+
+        given = self.args, self._own_kwargs(), self.result
+        args, kwargs, result = nodes.tree_map(concrete, given)
+        return int(self.formula(*args, **kwargs, out_val=result))
+
+    def _own_kwargs(self) -> dict[str, Any]:
+        """The wrapper for mutation passes each written argument as an index into its bases."""
+        kwargs = {name: value for name, value in self.kwargs.items() if not name.startswith("_")}
+        for name, index in self.kwargs.items():
+            if name.endswith("_base_index") and index is not None:
+                kwargs[name[1:].removesuffix("_base_index")] = self.kwargs["_all_bases"][index]
+        return kwargs

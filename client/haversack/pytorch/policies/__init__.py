@@ -1,0 +1,21 @@
+"""From a graph to a choice of saved tensors. A policy is used for one graph.
+
+Its `choose` leaves the graph's nodes as they are. Its `apply` then edits them, and returns what to
+save.
+
+budget      a share of the bytes that PyTorch would save
+peak        the most that the graph may hold at once
+candidates  the plans that `peak` compares, each with what it really holds
+advice      why a peak may not hold, or is out of reach
+"""
+
+from dataclasses import dataclass, field
+
+from haversack.pytorch.report import GraphReport
+
+
+@dataclass(frozen=True)
+class Choice:
+    report: GraphReport
+    warnings: list[str] = field(default_factory=list)
+    """Each goes on from "graph NAME"."""

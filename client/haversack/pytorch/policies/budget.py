@@ -1,0 +1,191 @@
+"""Plans one graph under a fractional budget: pin, answer PyTorch's knapsack exactly, account."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property
+
+from torch import fx
+
+from haversack.planning import Planner
+from haversack.pytorch.apply import edits
+from haversack.pytorch.compat.compilation import Compilation
+from haversack.pytorch.compat.nodes import size_of
+from haversack.pytorch.compat.partition import Answer, Knapsack, Partition, Work
+from haversack.pytorch.model import pins
+from haversack.pytorch.model.calls import Call
+from haversack.pytorch.model.cuts import (
+    activation_bytes,
+    leaner_cut,
+    needed_by_backward,
+    pinned_bytes,
+    with_pins_saved,
+)
+from haversack.pytorch.model.description import flops_of, main_device
+from haversack.pytorch.model.prices import Prices
+from haversack.pytorch.policies import Choice, advice
+from haversack.pytorch.policies.candidates import Candidates, described
+from haversack.pytorch.report import GraphReport, Outcome
+from haversack.settings import Settings
+from haversack.sizes import format_size
+from haversack_solver.knapsack.plan import Plan
+from haversack_solver.knapsack.problem import Problem
+
+# At exactly 0 PyTorch ignores what is pinned. This share of any real graph is still zero bytes.
+_ALMOST_ZERO = 1e-18
+
+
+@dataclass(frozen=True)
+class _Solved:
+    knapsack: Knapsack
+    budget_bytes: int
+    plan: Plan
+    where: str
+    seconds: float
+
+
+class BudgetPolicy:
+    def __init__(
+        self, partition: Partition, compilation: Compilation, planner: Planner, settings: Settings
+    ) -> None:
+        self._partition, self._joint, self._compilation = partition, partition.joint, compilation
+        self._planner, self._effort = planner, settings.effort
+        self._solved: _Solved | None = None
+        self._costly = _costly(partition.joint.forward)
+        # PyTorch's min-cut reads pins only from the graph. They are tags, and change no node.
+        edits.pin(pins.unrepeatable(self._joint, self._joint.forward))
+        self._pinned_bytes = pinned_bytes(self._joint)
+        self.saved: list[str] = []
+
+    @cached_property
+    def candidates(self) -> Candidates:
+        return Candidates(self._partition, self._compilation, also=self.saved)
+
+    def choose(self, name: str) -> Choice:
+        joint, budget = self._joint, self._partition.budget
+        cut = self._cut(budget or _ALMOST_ZERO, self._answer)
+        saved = with_pins_saved(joint, cut)
+        # PyTorch's min-cut weighs tensors by more than their size, so it can trade a plan that
+        # fits for one that does not.
+        solved = self._solved
+        if solved and activation_bytes(joint, saved) > solved.budget_bytes:
+            saved = leaner_cut(joint, saved, (solved.knapsack.items[i] for i in solved.plan.saved))
+        saved = self._partition.agreed(saved)
+        self.saved = [node.name for node in saved]
+        report = GraphReport(
+            name,
+            Outcome.FULL_BUDGET,
+            budget=budget,
+            saved_bytes=activation_bytes(joint, saved),
+            pinned_bytes=self._pinned_bytes,
+        )
+        if solved:
+            report = self._with_plan(report, solved, set(saved))
+        elif budget < 1:
+            report = self._with_reason(report, cut)
+        return Choice(report, _pins_over_budget(report) + self._peak_far_above(report))
+
+    def apply(self) -> list[fx.Node]:
+        saved = self._joint.named(self.saved)
+        if self._partition.budget == 1 or not edits.exposed_buffers(self._joint, saved):
+            return saved
+        default = {node.name for node in self._partition.default_cut}
+        return edits.with_buffers_copied(self._joint, saved, default)
+
+    def knapsack(self) -> Knapsack | None:
+        """PyTorch's question. If it had none at this budget, the one that it has at the lowest."""
+        if self._solved:
+            return self._solved.knapsack
+        asked: list[Knapsack] = []
+
+        def listen(knapsack: Knapsack) -> tuple[range, range]:
+            asked.append(knapsack)
+            return range(len(knapsack.items)), range(0)
+
+        self._cut(_ALMOST_ZERO, listen)
+        return replace(asked[-1], budget=self._partition.budget) if asked else None
+
+    def room(self, knapsack: Knapsack) -> int:
+        """The bytes of the budget that the pins leave to the items."""
+        return max(_share(knapsack.budget, knapsack.full_bytes) - self._pinned_bytes, 0)
+
+    def _cut(self, budget: float, answer: Answer) -> list[fx.Node]:
+        return self._partition.cut(budget, answer, self._costly)
+
+    def _peak_far_above(self, report: GraphReport) -> list[str]:
+        if self._partition.budget == 1:
+            return []
+        try:
+            description = described(self._joint, self.saved, self._compilation)
+        except Exception:  # Advice is no reason to stop a job.
+            return []
+        return advice.peak_far_above_budget(description, self.saved, report.saved_bytes or 0)
+
+    def _answer(self, knapsack: Knapsack) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        started = time.perf_counter()
+        budget_bytes = _share(knapsack.budget, knapsack.full_bytes)
+        room = self.room(knapsack)
+        problem = Problem.of(knapsack.sizes, knapsack.runtimes, room, effort=self._effort)
+        plan, where = self._planner.solve(problem)
+        # PyTorch's Pareto plot asks about many budgets. The last question is the one that counts.
+        self._solved = _Solved(knapsack, budget_bytes, plan, where, time.perf_counter() - started)
+        return plan.saved, plan.recomputed
+
+    def _with_plan(self, report: GraphReport, solved: _Solved, saved: set[fx.Node]) -> GraphReport:
+        knapsack = solved.knapsack
+        # Not the plan's own list: an item is not rerun if nothing in the backward pass needs it.
+        rerun = needed_by_backward(self._joint, saved) - saved
+        costs = zip(knapsack.items, knapsack.runtimes, strict=True)
+        recomputed = sum(runtime for item, runtime in costs if item in rerun)
+        return replace(
+            report,
+            outcome=Outcome.SOLVED,
+            budget_bytes=solved.budget_bytes,
+            recomputed_share=recomputed / sum(knapsack.runtimes) if recomputed else 0.0,
+            plan=solved.plan,
+            solved_by=solved.where,
+            seconds=solved.seconds,
+        )
+
+    def _with_reason(self, report: GraphReport, cut: list[fx.Node]) -> GraphReport:
+        """Work out why PyTorch did not ask, from the sums that it compares."""
+        partition = self._partition
+
+        def beyond_inputs(nodes: list[fx.Node]) -> int:
+            return sum(map(size_of, nodes)) - sum(map(size_of, partition.joint.inputs))
+
+        full_bytes = beyond_inputs(partition.default_cut)
+        if full_bytes <= 0:
+            return replace(report, outcome=Outcome.INPUTS_DOMINATE)
+        budget_bytes = _share(partition.budget, full_bytes)
+        if beyond_inputs(cut) <= budget_bytes:
+            return replace(report, outcome=Outcome.ALREADY_FITS)
+        return replace(report, outcome=Outcome.NO_ITEMS, budget_bytes=budget_bytes)
+
+
+def _costly(forward: list[fx.Node]) -> dict[fx.Node, Work]:
+    prices = Prices.on(main_device(forward))
+    return {
+        node: Work(flops, prices.of_kernel(Call.at(node), flops, size_of(node)) / 1e9)
+        for node in forward
+        if (flops := flops_of(node))
+    }
+
+
+def _share(budget: float, n_bytes: int) -> int:
+    """`budget` as the decimal that the user wrote, so that 0.3 of 1,000 bytes is 300."""
+    return int(Fraction(str(budget)) * n_bytes)
+
+
+def _pins_over_budget(report: GraphReport) -> list[str]:
+    # PyTorch may find something smaller to save in a pin's place, such as a mask for its noise.
+    unavoidable = min(report.pinned_bytes or 0, report.saved_bytes or 0)
+    if report.budget_bytes is None or unavoidable <= report.budget_bytes:
+        return []
+    return [
+        f" must save {format_size(unavoidable)}, more than its budget of "
+        f"{format_size(report.budget_bytes)}: random operations, discrete choices, custom kernels, "
+        "collectives, reads of overwritten buffers and tensors tagged MUST_SAVE are not recomputed"
+    ]

@@ -1,0 +1,154 @@
+"""Plans one graph for a peak. The model proposes, and the back end's own schedule decides."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from functools import cached_property
+
+from torch import fx
+
+from haversack.planning import IN_PROCESS, Planner
+from haversack.pytorch.compat.compilation import Compilation
+from haversack.pytorch.compat.partition import Partition
+from haversack.pytorch.model.corrections import corrected
+from haversack.pytorch.policies import Choice, advice
+from haversack.pytorch.policies.candidates import Candidate, Candidates
+from haversack.pytorch.report import GraphReport, Outcome
+from haversack.settings import Settings
+from haversack.sizes import format_size
+from haversack_solver.errors import LimitExceeded
+from haversack_solver.peak.plan import DEFAULT, GraphPlan
+from haversack_solver.peak.problem import GraphProblem
+from haversack_solver.stats import Stats
+
+# For each round after the first: the room left for the model's error, in thousandths of the limit.
+_MARGINS = (1, 5, 20)
+# A plan within this many thousandths of what the model expected is not planned again.
+_TOLERANCE = 20
+
+
+class PeakPolicy:
+    def __init__(
+        self, partition: Partition, compilation: Compilation, planner: Planner, settings: Settings
+    ) -> None:
+        assert settings.peak is not None
+        self._partition, self._compilation = partition, compilation
+        self._planner, self._settings, self._peak = planner, settings, settings.peak
+        self._where, self._stats = IN_PROCESS, Stats(DEFAULT, 0.0, 0)
+        self._chosen: Candidate | None = None
+        self.saved: list[str] = []
+        self.problem: GraphProblem | None = None
+        """The one whose answer was chosen, or None for PyTorch's default."""
+
+    @cached_property
+    def candidates(self) -> Candidates:
+        return Candidates(self._partition, self._compilation)
+
+    def choose(self, name: str) -> Choice:
+        started = time.perf_counter()
+        try:
+            candidates = self.candidates
+        except Exception as error:  # A graph of a kind that was not foreseen must not stop a job.
+            if self._settings.raises:
+                raise
+            warning = f": the peak is not enforced, because of {error!r}"
+            self.saved = [node.name for node in self._partition.agreed(self._partition.default_cut)]
+            return Choice(GraphReport(name, Outcome.NOT_PLANNED), [warning])
+
+        limit = self._peak.in_bytes(candidates.default.peak_bytes if self._peak.share else 0)
+        chosen = self._chosen = self._agreed(candidates, self._best(candidates, limit), limit)
+        self.saved, self.problem = chosen.names, chosen.problem
+        plan = self._plan(candidates, chosen, limit)
+        warnings = advice.doubts(self._partition, candidates)
+        if not plan.fits:
+            warning = (
+                f" cannot reach a peak of {format_size(limit)}: the lowest found is "
+                f"{format_size(plan.peak_bytes)} ({plan.peak_bytes} bytes)"
+            )
+            obstacles = advice.obstacles(candidates.description, self._lowest)
+            if self._settings.raises:
+                raise LimitExceeded(f"graph {name}{warning}{obstacles}")
+            warnings.insert(0, f"{warning}, and that plan is used{obstacles}")
+        report = GraphReport(
+            name,
+            Outcome.SOLVED,
+            budget_bytes=limit or None,
+            saved_bytes=plan.saved_bytes,
+            recomputed_share=plan.recomputed_share,
+            plan=plan,
+            solved_by=self._where,
+            seconds=time.perf_counter() - started,
+        )
+        return Choice(report, warnings)
+
+    def apply(self) -> list[fx.Node]:
+        if self._chosen is not None:
+            self._compilation.adopt(self._chosen.trial)
+        if self.problem is None:
+            return self._partition.joint.named(self.saved)
+        return self.candidates.applied(self._partition.joint, self.saved)
+
+    def _best(self, candidates: Candidates, limit: int) -> Candidate:
+        """PyTorch's own plan if it fits, else the cheapest that does, else the lowest."""
+        if limit and candidates.default_may_fit(limit) and candidates.default.peak_bytes <= limit:
+            return candidates.default
+        tried = self._rounds(candidates, limit)
+        if fitting := [each for each in tried if each.peak_bytes <= limit]:
+            return min(fitting, key=lambda each: each.timeline.cost)
+        lowest = min(tried, key=lambda each: (each.peak_bytes, each.timeline.cost))
+        if candidates.default_may_fit(lowest.peak_bytes):
+            return min(candidates.default, lowest, key=lambda each: each.peak_bytes)
+        return lowest
+
+    def _rounds(self, candidates: Candidates, limit: int) -> list[Candidate]:
+        description = candidates.description
+        tried: list[Candidate] = []
+        for margin in (*_MARGINS, None):
+            problem = GraphProblem.of(description.graph, limit, effort=self._settings.effort)
+            selection, self._where = self._planner.plan_peak(problem)
+            self._stats = selection.stats
+            if any(tuple(each.timeline.saved) == selection.saved for each in tried):
+                break
+            tried.append(latest := candidates.planned(problem, selection.saved))
+            if latest.schedule is None or margin is None or _is_settled(tried, limit):
+                break
+            room = limit * margin // 1000
+            description = corrected(description, selection.saved, latest.schedule, room)
+        return tried
+
+    def _lowest(self, problem: GraphProblem) -> int:
+        return self._planner.plan_peak(replace(problem, effort=self._settings.effort))[0].peak_bytes
+
+    def _agreed(self, candidates: Candidates, own: Candidate, limit: int) -> Candidate:
+        """Another rank's choice, where ranks must agree."""
+        joint = self._partition.joint
+        names = [node.name for node in self._partition.agreed(joint.named(own.names))]
+        if set(names) == set(own.names):
+            return own
+        if set(names) == set(candidates.default_names):
+            return candidates.default
+        description = candidates.description
+        problem = GraphProblem.of(description.graph, limit, effort=self._settings.effort)
+        return candidates.planned(problem, description.tensors_of(names))
+
+    def _plan(self, candidates: Candidates, chosen: Candidate, limit: int) -> GraphPlan:
+        description = candidates.description
+        stats = self._stats if chosen.problem else replace(self._stats, method=DEFAULT)
+        names = [node.name for node in description.tensors]
+        fits = chosen.peak_bytes <= limit or not limit
+        plan = GraphPlan.along(description.graph, chosen.timeline, names, fits, stats)
+        if chosen.schedule is None:
+            return plan
+        return replace(plan, peak_bytes=chosen.peak_bytes, saved_bytes=chosen.schedule.saved_bytes)
+
+
+def _is_settled(tried: list[Candidate], limit: int) -> bool:
+    """Whether a corrected description would have nothing better to offer."""
+    real, expected = tried[-1].peak_bytes, tried[-1].timeline.peak_bytes
+    is_as_expected = 1000 * abs(real - expected) <= _TOLERANCE * real
+    if real <= limit:
+        return is_as_expected or 1000 * (limit - real) <= _TOLERANCE * limit
+    # The model's lowest plan is over the limit, or the lowest was asked for.
+    is_far_over = 1000 * (real - limit) > _TOLERANCE * limit
+    return expected > limit and is_as_expected and is_far_over

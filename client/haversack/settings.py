@@ -1,0 +1,90 @@
+"""All of `register`'s arguments as one checked, frozen value."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from haversack._version import __version__
+from haversack.peak import Peak
+from haversack.planning import Planner
+from haversack.remote.credentials import TLS, Token
+from haversack_solver import REVISION
+from haversack_solver.knapsack.problem import Problem
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Build one with `Settings.of`. `haversack.register` describes the fields."""
+
+    budget: float | None = None
+    peak: Peak | None = None
+    on_error: str = "local"
+    effort: int | None = None
+    record: Path | None = None
+    target: str | None = None
+    tls: TLS | bool | None = None
+    token: Token | None = field(default=None, repr=False)
+    timeout: float | None = None
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        budget: object = None,
+        peak: object = None,
+        record: str | os.PathLike[str] | None = None,
+        **others: Any,
+    ) -> Settings:
+        """Refuses a bad argument now, rather than in mid-compile."""
+        if isinstance(target := others.get("target"), numbers.Real):
+            raise TypeError(f"the first argument is the server: did you mean budget={target}?")
+        if budget is not None and peak is not None:
+            raise ValueError(
+                "give budget or peak, not both: peak='20GiB' limits the memory that a step really "
+                "uses, and budget=0.3 only the share of activations that it saves"
+            )
+        Problem.of([], [], 0, effort=others.get("effort"))
+        return cls(
+            None if budget is None else _checked_budget(budget),
+            None if peak is None else Peak.parse(peak),
+            # The job may change its directory before it compiles.
+            record=None if record is None else Path(record).expanduser().absolute(),
+            **others,
+        )
+
+    @property
+    def raises(self) -> bool:
+        return self.on_error == "raise"
+
+    def planner(self) -> Planner:
+        return Planner(
+            self.target,
+            on_error=self.on_error,
+            tls=self.tls,
+            token=self.token,
+            timeout=self.timeout,
+        )
+
+    def cache_key(self) -> str:
+        """Whatever may change a plan, and so not the address. PyTorch adds the budget itself."""
+        key = f"haversack {__version__}, revision {REVISION}, effort {self.effort}"
+        if self.peak is not None:
+            # A job that is to raise must not be served a plan that missed its peak.
+            key += f", {self.peak}, on error {self.on_error}"
+        if self.record is not None:
+            # A graph from the cache never reaches the partitioner, and so could not be recorded.
+            key += f", recording {os.urandom(8).hex()}"
+        return key
+
+
+def _checked_budget(budget: object) -> float:
+    expected = "budget is the share of activation memory to keep, a number from 0 to 1 such as 0.3"
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real):
+        raise TypeError(f"{expected}, not {budget!r}")
+    if not 0 <= float(budget) <= 1:
+        raise ValueError(f"{expected}, not {budget!r}")
+    return float(budget)
