@@ -1,13 +1,23 @@
 # The benchmarks. docs/benchmarks.md and docs/peak-benchmarks.md describe their variables.
 
 PEERS ?= .tools/bench
+DRY ?= .tools/dry
 
-.PHONY: bench bench-report bench-peak bench-peak-report
+.PHONY: bench bench-report bench-peak bench-peak-report test-dry
 
 $(PEERS)/ready: requirements/bench.txt | setup
 	rm -rf $(PEERS)
 	$(BIN)/pip install --quiet --no-warn-conflicts --target $(PEERS) --requirement $<
 	touch $@
+
+# The dry run needs torch's CUDA build and Triton, which take several GB.
+$(DRY)/ready: pyproject.toml requirements/dry.txt
+	$(PYTHON) -m venv $(DRY)
+	$(DRY)/bin/pip install --quiet --editable . --requirement requirements/dry.txt
+	touch $@
+
+test-dry: $(DRY)/ready
+	$(DRY)/bin/pytest tests/dry --confcutdir tests/dry
 
 bench: setup $(PEERS)/ready
 	$(BIN)/python -m benchmarks.knapsack run --peers $(PEERS) $(PUBLIC:%=--public %) \
@@ -16,8 +26,11 @@ bench: setup $(PEERS)/ready
 bench-report: setup $(PEERS)/ready
 	PYTHONPATH=$(PEERS) $(BIN)/python -m benchmarks.knapsack report $(COMBO:%=--combo %)
 
-bench-peak: setup
-	$(BIN)/python -m benchmarks.peak run $(MODELS:%=--model %) $(SUITES)
+bench-peak: setup $(DRY)/ready
+	$(DRY)/bin/python -m benchmarks.peak run dry $(JOBS)
+	$(BIN)/python -m benchmarks.peak run cpu $(JOBS)
+	$(BIN)/python -m benchmarks.peak compile cpu $(JOBS)
+	$(BIN)/python -m benchmarks.peak scaling
 
 bench-peak-report: setup
 	$(BIN)/python -m benchmarks.peak report

@@ -43,6 +43,7 @@ def install() -> None:
         "get_device_capability": (9, 0),
         "get_device_name": _PROPERTIES.name,
         "set_device": None,
+        "get_rng_state": torch.zeros(16, dtype=torch.uint8),
         "_DeviceGuard": contextlib.nullcontext(),
     }
     kernel = types.SimpleNamespace(run=always(None))
@@ -64,6 +65,7 @@ def install() -> None:
     config.size_asserts = config.alignment_asserts = False
     config.shape_padding = config.joint_graph_constant_folding = False
     torch._functorch.config.force_non_lazy_backward_lowering = True
+    torch._functorch.config.graphsafe_rng_functionalization = False  # It needs a generator.
 
 
 def _attention(

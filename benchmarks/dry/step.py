@@ -113,6 +113,8 @@ def _run(figures: Figures, forward: Any, inputs: Any, backward: Any, handed: Any
 
 
 class _Meter(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, figures: Figures, inputs: list[Tensor]) -> None:
         super().__init__()
         self._figures = figures
@@ -120,6 +122,13 @@ class _Meter(TorchDispatchMode):
         self._inputs = {StorageWeakRef(tensor.untyped_storage()) for tensor in inputs}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A random operator inside a checkpoint.
+        if str(func) == "run_and_save_rng_state":
+            return torch.cuda.get_rng_state(), self.__torch_dispatch__(
+                args[0], (), args[1:], kwargs
+            )
+        if str(func) == "run_with_rng_state":
+            return self.__torch_dispatch__(args[1], (), args[2:], kwargs)
         result = func(*args, **(kwargs or {}))
         if func is torch.ops.prim.device.default:
             return result

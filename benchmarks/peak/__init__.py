@@ -1,1 +1,1 @@
-"""The peak planner against stock PyTorch, on measured training steps."""
+"""Haversack against stock PyTorch on training steps under inductor."""

@@ -1,22 +1,17 @@
-"""`run` measures and appends to a file of results. `report` turns that file into docs."""
+"""`run`, `compile` and `scaling` measure, and append to a file of results. `report` makes docs."""
 
+import importlib
 import os
 from pathlib import Path
 
 import click
-import torch._dynamo.config
-import torch._functorch.config
-import torch._inductor.config
 
 from benchmarks import journal
 from benchmarks.pages import fill_in
-from benchmarks.peak import plots, results, scaling
-from benchmarks.peak.models import MODELS
-from benchmarks.peak.steps import Bench
+from benchmarks.peak import compiling, results
+from benchmarks.peak.results import DEVICES, HAVERSACK, JOBS
 from benchmarks.peak.tables import TABLES
 
-_SWEEPS = {"aot_eager": Bench.sweep, "inductor": Bench.accuracy}
-_SUITES = [*_SWEEPS, "scaling"]
 _results_option = click.option(
     "--results", "path", type=Path, default="build/peak.jsonl", show_default=True
 )
@@ -25,31 +20,55 @@ _results_option = click.option(
 @click.group(help=__doc__)
 def main() -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Silences PyTorch's profiler.
-    torch._functorch.config.enable_autograd_cache = False  # A hit would not be planned.
-    torch._inductor.config.fx_graph_cache = False
-    # Some blocks of `transformers` set a global, which Dynamo refuses inside a checkpoint.
-    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
 
 
 @main.command()
-@click.argument("suites", nargs=-1, type=click.Choice(_SUITES))
-@click.option("--model", "models", multiple=True, type=click.Choice(list(MODELS)))
+@click.argument("device", type=click.Choice(DEVICES))
+@click.argument("jobs", nargs=-1, metavar="[MODEL:PRECISION]...")
+@click.option("--keep-rivals", is_flag=True, help="Reuse the dry run's rivals, which never vary.")
 @_results_option
-def run(suites: tuple[str, ...], models: tuple[str, ...], path: Path) -> None:
-    """Measure the given suites, or all of them, and print their tables."""
-    for suite in suites or _SUITES:
-        if suite == "scaling":
-            for layers in scaling.LAYERS:
-                journal.append(path, scaling.measure(layers))
-            continue
-        for model in models or MODELS:
-            click.echo(f"{model} under {suite}")
-            # A model's points are compared with each other, so all are kept or none.
-            for point in list(_SWEEPS[suite](Bench(model, suite))):
-                journal.append(path, point)
-    for name, table in TABLES.items():
-        if rows := table(results.load(path)):
-            click.echo(f"\n{name}\n\n{rows}")
+def run(device: str, jobs: tuple[str, ...], keep_rivals: bool, path: Path) -> None:
+    """Measure the peaks and times of these jobs, or of the usual ones."""
+    if device == "dry":
+        importlib.import_module("benchmarks.dry")  # Before torch.
+    from benchmarks.peak.sweep import Bench
+
+    for job in jobs or JOBS[device]:
+        click.echo(f"{job} on {device}")
+        model, precision = job.split(":")
+        bench = Bench(device, model, precision)
+        earlier = results.load(path).of(device, model, precision)
+        rivals = [point for point in earlier if point.way != HAVERSACK]
+        if not (keep_rivals and device == "dry" and rivals):
+            rivals = bench.run_rivals()
+        bench.run_haversack(rivals)
+        for point in bench.points():
+            journal.append(path, point)
+    _print(path)
+
+
+@main.command(name="compile")
+@click.argument("device", type=click.Choice(DEVICES[1:]))
+@click.argument("jobs", nargs=-1, metavar="[MODEL:PRECISION]...")
+@_results_option
+def compile_times(device: str, jobs: tuple[str, ...], path: Path) -> None:
+    """Time the first step in new processes, at peaks that `run` has found."""
+    for sweep in results.load(path).sweeps(device):
+        if not jobs or sweep.name.replace(", ", ":") in jobs:
+            for timing in compiling.measure(sweep):
+                journal.append(path, timing)
+    _print(path)
+
+
+@main.command()
+@_results_option
+def scaling(path: Path) -> None:
+    """Time the planning of deep graphs."""
+    from benchmarks.peak import scaling
+
+    for layers in scaling.LAYERS:
+        journal.append(path, scaling.measure(layers))
+    _print(path)
 
 
 @main.command()
@@ -57,11 +76,19 @@ def run(suites: tuple[str, ...], models: tuple[str, ...], path: Path) -> None:
 @_results_option
 def report(docs: Path, path: Path) -> None:
     """Rewrite the tables in peak-benchmarks.md, and the plots, that there are results for."""
+    from benchmarks.peak import plots
+
     if not path.exists():
         raise click.ClickException(f"{path} does not exist: run the benchmark first")
     found = results.load(path)
     fill_in(docs / "peak-benchmarks.md", {name: table(found) for name, table in TABLES.items()})
     plots.draw(found, docs / "images")
+
+
+def _print(path: Path) -> None:
+    for name, table in TABLES.items():
+        if rows := table(results.load(path)):
+            click.echo(f"\n{name}\n\n{rows}")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,13 @@ from benchmarks import journal
 HAVERSACK, STOCK, CHECKPOINT = "Haversack", "Stock PyTorch", "Checkpoint on every block"
 AMPLE, LOWEST = "ample", "min"
 DEVICES = ("dry", "cpu", "cuda")
+_SOME, _OTHERS = ("llama", "moe", "bert", "t5", "unet"), ("qwen", "gpt2", "vit", "resnet")
+JOBS = {
+    "dry": [f"{m}:bfloat16" for m in _SOME] + [f"{m}:autocast" for m in _OTHERS],
+    "cpu": [f"{m}:bfloat16" for m in ("llama", *_OTHERS)] + [f"{m}:autocast" for m in _SOME[1:]],
+}
+"""Between the dry run and the CPU, a model gets both precisions."""
+JOBS["cuda"] = JOBS["dry"]
 
 
 @dataclass(frozen=True)
@@ -89,13 +96,22 @@ class Results(NamedTuple):
     compiles: list[Compile]
     timings: list[Timing]
 
+    def of(self, *job: str) -> list[Point]:
+        """By device, model and precision."""
+        return [
+            point for point in self.points if (point.device, point.model, point.precision) == job
+        ]
+
     def sweeps(self, device: str) -> list[Sweep]:
         """The complete ones."""
-        found: dict[tuple[str, str], list[Point]] = {}
-        for point in self.points:
-            if point.device == device:
-                found.setdefault((point.model, point.precision), []).append(point)
-        return [sweep for _, each in sorted(found.items()) if (sweep := Sweep(each)).of(HAVERSACK)]
+        jobs = sorted(
+            {
+                (p.model, p.precision)
+                for p in self.points
+                if (p.way, p.device) == (HAVERSACK, device)
+            }
+        )
+        return [Sweep(self.of(device, *job)) for job in jobs]
 
 
 def load(path: Path) -> Results:

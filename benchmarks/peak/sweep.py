@@ -19,8 +19,8 @@ import haversack
 from benchmarks.peak.devices import DEVICES
 from benchmarks.peak.results import AMPLE, CHECKPOINT, HAVERSACK, LOWEST, STOCK, Point, frontier
 
-BUDGETS = {"dry": (1, 0.8, 0.6, 0.4, 0.2, 0.05), "cpu": (1, 0.3, 0.05)}
-BUDGETS["cuda"] = (1, 0.6, 0.3, 0.05)
+BUDGETS = {"dry": (1, 0.8, 0.6, 0.2, 0.05), "cpu": (1, 0.6, 0.3)}
+BUDGETS["cuda"] = BUDGETS["dry"]
 
 
 @contextmanager
@@ -48,7 +48,7 @@ class Bench:
         times = zip(self._points, self._device.seconds(), strict=True)
         return [replace(point, seconds=seconds) for point, seconds in times]
 
-    def run_rivals(self) -> None:
+    def run_rivals(self) -> list[Point]:
         for budget in BUDGETS[self._names[0]]:
             self._step(STOCK, str(budget), config.patch(activation_memory_budget=budget))
         plain, self._job = self._job, self._device.build(*self._names[1:])
@@ -56,6 +56,7 @@ class Bench:
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
         self._step(CHECKPOINT, "", nullcontext())
         self._job = plain
+        return self.points()
 
     def run_haversack(self, rivals: list[Point]) -> None:
         """With memory to spare, at its lowest, and at each peak that a rival is worth using for."""

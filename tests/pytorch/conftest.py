@@ -1,5 +1,7 @@
 """Keeps each test's compilations to itself."""
 
+import logging
+
 import pytest
 import torch
 
@@ -16,4 +18,6 @@ def _fresh_compiler(compile_cache, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_AUTOGRAD_CACHE", "0")
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
     monkeypatch.delenv("HAVERSACK_TARGET", raising=False)
+    # With pytest's handlers on this logger, PyTorch would print every graph for it.
+    monkeypatch.setattr("torch._logging._internal.trace_log", logging.Logger("unheard"))
     torch.compiler.reset()

@@ -69,18 +69,18 @@ def _knapsack(policy: BudgetPolicy, report: GraphReport) -> RecordedKnapsack | N
 def _graph(policy: BudgetPolicy | PeakPolicy, report: GraphReport) -> RecordedGraph:
     candidates = policy.candidates
     description = candidates.description
-    graph, asked = description.graph, None
+    graph, asked, saved = description.graph, None, candidates.renamed(policy.saved)
     if isinstance(policy, PeakPolicy):
         asked = report.budget_bytes or 0
-        # The description that gave the plan, as corrected by then.
-        graph = graph if policy.problem is None else policy.problem.graph
+        if policy.problem is not None:  # The description that gave the plan, as corrected by then.
+            graph, saved = policy.problem.graph, policy.saved
     return RecordedGraph(
         graph,
         [node.name for node in description.tensors[: graph.forward_tensors]],
         *_labels(description.operations[: graph.forward_operations]),
         candidates.default.peak_bytes,
         asked,
-        simulate(graph, description.tensors_of(policy.saved)).saved,
+        simulate(graph, description.tensors_of(saved)).saved,
         candidates.default.timeline.saved,
     )
 

@@ -19,9 +19,9 @@ from haversack_solver.stats import Stats
 from haversack_solver.workspace import Footprint, Workspace
 
 # Work is counted in units of about 5 ns, and shared out by the number of tensors to decide on.
-_DEFAULT_WORK_PER_CHOICE = 1_000_000
-_MOST_DEFAULT_WORK = 800_000_000
-_ROUND_WORK_PER_CHOICE = 280_000
+_DEFAULT_WORK_PER_CHOICE = 300_000
+_MOST_DEFAULT_WORK = 300_000_000
+_ROUND_WORK_PER_CHOICE = 90_000
 # The work between two looks at the cancel flag.
 _SLICE = 500_000
 _COOLING_STEPS = 64
@@ -130,8 +130,12 @@ class _Planner:
 
 
 def _typical(values: Array) -> int:
-    """The value that the middle of the total falls in, which many tiny values cannot drag down."""
+    """The value that the middle of the total falls in, which many tiny values cannot drag down.
+
+    The largest tenth are clipped, or a language model's logits would be typical.
+    """
     ordered = np.sort(values)
+    ordered = np.minimum(ordered, ordered[len(ordered) * 9 // 10])
     # Only the results of one operation repeat a value, but that can take a sum past 64 bits.
     totals = np.cumsum(ordered >> max(int(ordered[-1]).bit_length() - 40, 0))
     return int(ordered[np.searchsorted(totals, totals[-1] // 2)])

@@ -1,7 +1,9 @@
 """From a choice of saved tensors to the graph, and what that graph will really hold.
 
 edits         the changes that a plan needs
-dropout       one of them: lets a dropout's result be recomputed from its mask
+  dropout       lets a dropout's result be recomputed from its mask
+  regions       writes nested regions out in their parent
+  buffers       copies what the job might update before the backward pass
 check         runs both halves on fake tensors, as the back end will schedule them
 meter         counts the memory meanwhile
 surroundings  watches a running job for what defeats a plan

@@ -55,7 +55,8 @@ def check(
         kept.clear()
         end = meter.live + _largest_copy(inputs, gradients)
     *marks, (_, last) = backward.marks
-    return Schedule(forward, Half([*marks, (None, max(last, end))], backward.stored), saved_bytes)
+    backward = Half([*marks, (None, max(last, end))], backward.stored)
+    return Schedule(forward, backward, saved_bytes, meter.is_partial)
 
 
 def _like(value: Any) -> Any:

@@ -21,6 +21,7 @@ class Meter(runtime.DispatchMode):
     def __init__(self, device: torch.device, inputs: Iterable[Any]) -> None:
         super().__init__()
         self.live = 0
+        self.is_partial = False
         self._device = device
         self._sizes = {id(tensor.untyped_storage()): 0 for tensor in nodes.tensors_in(list(inputs))}
         self._highest = 0
@@ -52,7 +53,11 @@ class Meter(runtime.DispatchMode):
         if func is torch.ops.aten._local_scalar_dense.default:
             # False ends a loop. No size depends on it, or the graph would not be checked.
             dtype = args[0].dtype
+            self.is_partial |= dtype is torch.bool
             return False if dtype is torch.bool else 1.0 if dtype.is_floating_point else 1
+        if str(func) == "invoke_subgraph":
+            with self:
+                return args[0](*args[2:])
         if str(func) == nodes.WAIT:
             return args[0]
         result = func(*args, **(kwargs or {}))
@@ -60,6 +65,8 @@ class Meter(runtime.DispatchMode):
             return result
         self.count(result)
         call = Call.of(func, args, kwargs or {}, result)
+        runs_graph = any(isinstance(each, torch.fx.GraphModule) for each in args)
+        self.is_partial |= runs_graph and not call.is_attention
         is_here = any(operand.device == self._device for operand in call.operands)
         self._highest = max(self._highest, self.live + (scratch_bytes(call) if is_here else 0))
         if self._program and (call.is_matmul or call.is_attention or "conv" in call.name):

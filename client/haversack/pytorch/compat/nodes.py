@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -112,6 +112,20 @@ def rewrite(node: fx.Node, target: Any, arguments: tuple[Any, ...]) -> None:
     index.remove(node)
     node.target, node.args = target, arguments
     index.insert(node)
+
+
+def retrace(node: fx.Node) -> None:
+    """Give a copied node a value of its own, so that it shares no storage with the original."""
+    tensors = tensors_in(node.meta.get("val"))
+    if not tensors:
+        return
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
+    operator: Any = node.target
+    with cast(Any, tensors[0]).fake_mode:
+        if is_higher_order(operator):
+            node.meta["val"] = _pytree.tree_map_only(torch.Tensor, torch.clone, node.meta["val"])
+        else:
+            node.meta["val"] = operator(*args, **kwargs)
 
 
 def operator_of(node: fx.Node) -> Any:

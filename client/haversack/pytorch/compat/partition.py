@@ -57,6 +57,13 @@ class Joint:
         by_name = {node.name: node for node in self.graph.nodes}
         return [by_name[name] for name in names]
 
+    def agreed(self, saved: list[fx.Node]) -> list[fx.Node]:
+        """What all ranks save, if told to agree. Their graphs must not yet differ by plan."""
+        if not config._sync_decision_cross_ranks:
+            return saved
+        with replaced(partitioners, "_size_of", nodes.size_of):
+            return list(partitioners._sync_decision_cross_ranks(self.graph, saved))
+
 
 class Halves(NamedTuple):
     forward: fx.GraphModule
@@ -115,13 +122,6 @@ class Partition:
         ):
             return list(self._choose(self.joint.graph, self._info, memory_budget=budget))
 
-    def agreed(self, saved: list[fx.Node]) -> list[fx.Node]:
-        """What all ranks save, if they were told to agree. Their graphs must still be unedited."""
-        if not config._sync_decision_cross_ranks:
-            return saved
-        with replaced(partitioners, "_size_of", nodes.size_of):
-            return list(partitioners._sync_decision_cross_ranks(self.joint.graph, saved))
-
     def halves(self, choose: Choose) -> Halves:
         """Split a copy as PyTorch will split the graph itself, if the same is chosen."""
         arguments = self._arguments
@@ -161,17 +161,18 @@ def _partitioner_arguments() -> dict[str, Any]:
 def _as_items(costly: Mapping[fx.Node, Work]) -> Iterator[None]:
     """PyTorch recomputes for nothing whatever its short list of costly operators lacks."""
     operators = partitioners.get_default_op_list()
-    known = set(operators.compute_intensive_ops)
+    added = set(map(nodes.operator_of, costly)).difference(operators.compute_intensive_ops)
     operators.compute_intensive_ops.update(map(nodes.operator_of, costly))
     estimate = partitioners.estimate_runtime
     mode = config.activation_memory_budget_runtime_estimator
 
     def estimate_runtime(node: fx.Node) -> float:
-        if node in costly and mode == "flops":
+        is_added = nodes.operator_of(node) in added
+        # torch 2.10's formula for attention raises on grouped queries.
+        if node in costly and mode == "flops" and (is_added or "attention" in str(node.target)):
             return costly[node].flops
         if node in costly and mode == "profile" and nodes.is_higher_order(node.target):
             return costly[node].milliseconds  # PyTorch cannot run it alone.
-        is_added = nodes.operator_of(node) in operators.compute_intensive_ops - known
         return 1 if is_added and node not in costly else estimate(node)
 
     with (

@@ -9,6 +9,7 @@ calls        an operator with its arguments, and its flops
 prices       the time of flops and bytes on a device
 scratch      the memory that a kernel takes while it runs
 probes       that memory, measured
+trifles      the tensors that are too small to be worth a choice
 corrections  a description, mended by what a real schedule held
 cuts         what a choice of saved nodes keeps and recomputes
 """

@@ -29,6 +29,8 @@ class Schedule:
     forward: Half
     backward: Half
     saved_bytes: int
+    is_partial: bool
+    """Whether it has left out a branch, or the body of a loop."""
 
     @property
     def peak_bytes(self) -> int:

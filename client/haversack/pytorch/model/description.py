@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import fx
 
@@ -18,9 +17,6 @@ from haversack.pytorch.model.numbering import Numbering, is_always_handed
 from haversack.pytorch.model.prices import Prices
 from haversack.pytorch.model.scratch import allocated_bytes, in_channels_last, scratch_bytes
 from haversack_solver.peak.problem import Graph
-
-# Together, trifles take at most this fraction of the largest tensor, and so of any peak.
-_TRIFLE = 200
 
 
 @dataclass(frozen=True)
@@ -123,20 +119,6 @@ def describe(joint: Joint, early: Collection[fx.Node], backend: Backend) -> Desc
     )
 
 
-def with_trifles_saved(description: Description, default: Iterable[str]) -> Description:
-    """One in which the tiniest tensors that PyTorch saves by default are not up for choice.
-
-    Recomputing them gains nothing, and can cost much. With the labels and a row's maximum inlined,
-    inductor no longer writes the logits' gradient over the logits.
-    """
-    graph = description.graph
-    free = np.setdiff1d(description.tensors_of(default), graph.never_save).astype(np.int64)
-    free = free[np.argsort(graph.sizes[free], kind="stable")]
-    trifles = free[np.cumsum(graph.sizes[free]) <= graph.sizes.max(initial=0) // _TRIFLE]
-    must_save = np.union1d(graph.must_save, trifles)
-    return replace(description, graph=graph.changed(must_save=must_save))
-
-
 def flops_of(node: fx.Node) -> int:
     """With those of the graphs that it runs, once each."""
     if node.op != "call_function":
@@ -211,10 +193,30 @@ def _moved_bytes(step: Numbering, sizes: Sequence[int], fused: Collection[int]) 
     return moved
 
 
+def _body_peak(body: fx.GraphModule) -> int:
+    """An estimate on the safe side: nothing in it is fused."""
+    held: dict[int | None, int] = {}
+    last_use = {
+        nodes.storage_of(s): node for node in body.graph.nodes for s in node.all_input_nodes
+    }
+    inputs = {None, *map(nodes.storage_of, body.graph.find_nodes(op="placeholder"))}
+    peak = 0
+    for node in body.graph.nodes:
+        if (storage := nodes.storage_of(node)) not in inputs:
+            held.setdefault(storage, allocated_bytes(node.meta["val"]))
+        peak = max(peak, sum(held.values()) + _scratch(node, Call.at(node), Backend()))
+        held = {
+            storage: size for storage, size in held.items() if last_use.get(storage) is not node
+        }
+    return peak
+
+
 def _scratch(node: fx.Node, call: Call, backend: Backend) -> int:
     """A result that nothing reads is scratch too."""
     if node.op != "call_function" or (backend.fuses and fusion.is_generated(node)):
         return 0
+    if is_opaque(node):
+        return max(map(_body_peak, nodes.subgraphs(node)))
     unread = 0
     if isinstance(call.result, tuple | list) and not nodes.aliased_input(node):
         read = {user.args[1] for user in node.users if len(user.args) == 2}

@@ -9,7 +9,7 @@ import numpy as np
 from haversack.pytorch.compat import nodes, runtime
 from haversack.pytorch.compat.partition import Partition
 from haversack.pytorch.model.description import Description, is_opaque
-from haversack.pytorch.policies.candidates import Candidates
+from haversack.pytorch.policies.candidates import Candidate, Candidates
 from haversack.sizes import format_size
 from haversack_solver.peak.problem import GraphProblem
 from haversack_solver.peak.timeline import simulate
@@ -21,15 +21,16 @@ _NOTICEABLE_BYTES = 1 << 20
 _WORTH_NAMING = 2
 
 
-def doubts(partition: Partition, candidates: Candidates) -> list[str]:
+def doubts(partition: Partition, candidates: Candidates, chosen: Candidate) -> list[str]:
     description = candidates.description
+    unseen = description.operations if chosen.schedule is None or chosen.schedule.is_partial else ()
     warnings = []
     if (error := candidates.check_failure) is not None:
         reason = " ".join(repr(error).split())[:200]
         warnings.append(f": its peak is an estimate, since it could not be checked: {reason}")
     for found, cause in (
         (filter(nodes.has_unknown_size, description.tensors), "has a size that depends on data"),
-        (filter(is_opaque, description.operations), "runs a graph of its own"),
+        (filter(is_opaque, unseen), "runs a graph of its own"),
     ):
         if node := next(found, None):
             warnings.append(f": the peak could not be enforced, as {node.name} {cause}")

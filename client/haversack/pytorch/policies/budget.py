@@ -10,7 +10,7 @@ from functools import cached_property
 from torch import fx
 
 from haversack.planning import Planner
-from haversack.pytorch.apply import edits
+from haversack.pytorch.apply import buffers, edits
 from haversack.pytorch.compat.compilation import Compilation
 from haversack.pytorch.compat.nodes import size_of
 from haversack.pytorch.compat.partition import Answer, Knapsack, Partition, Work
@@ -57,6 +57,7 @@ class BudgetPolicy:
         # PyTorch's min-cut reads pins only from the graph. They are tags, and change no node.
         edits.pin(pins.unrepeatable(self._joint, self._joint.forward))
         self._pinned_bytes = pinned_bytes(self._joint)
+        self._buffers: list[fx.Node] = []
         self.saved: list[str] = []
 
     @cached_property
@@ -72,13 +73,17 @@ class BudgetPolicy:
         solved = self._solved
         if solved and activation_bytes(joint, saved) > solved.budget_bytes:
             saved = leaner_cut(joint, saved, (solved.knapsack.items[i] for i in solved.plan.saved))
-        saved = self._partition.agreed(saved)
+        saved = joint.agreed(saved)
         self.saved = [node.name for node in saved]
+        # PyTorch's default cut takes time, and most graphs have no such buffer.
+        if budget < 1 and buffers.exposed(joint, saved, ()):
+            unchanging = buffers.unchanging(joint, self._partition.default_cut)
+            self._buffers = buffers.exposed(joint, saved, unchanging)
         report = GraphReport(
             name,
             Outcome.FULL_BUDGET,
             budget=budget,
-            saved_bytes=activation_bytes(joint, saved),
+            saved_bytes=activation_bytes(joint, saved) + sum(map(size_of, self._buffers)),
             pinned_bytes=self._pinned_bytes,
         )
         if solved:
@@ -88,11 +93,7 @@ class BudgetPolicy:
         return Choice(report, _pins_over_budget(report) + self._peak_far_above(report))
 
     def apply(self) -> list[fx.Node]:
-        saved = self._joint.named(self.saved)
-        if self._partition.budget == 1 or not edits.exposed_buffers(self._joint, saved):
-            return saved
-        default = {node.name for node in self._partition.default_cut}
-        return edits.with_buffers_copied(self._joint, saved, default)
+        return buffers.copied(self._joint, self._joint.named(self.saved), self._buffers)
 
     def knapsack(self) -> Knapsack | None:
         """PyTorch's question. If it had none at this budget, the one that it has at the lowest."""

@@ -8,13 +8,14 @@ from functools import cached_property
 
 from torch import fx
 
-from haversack.pytorch.apply import edits
+from haversack.pytorch.apply import buffers, edits
 from haversack.pytorch.apply.check import check
 from haversack.pytorch.compat import nodes
 from haversack.pytorch.compat.compilation import Compilation, Trial
 from haversack.pytorch.compat.partition import Choose, Joint, Partition
+from haversack.pytorch.model import trifles
 from haversack.pytorch.model.corrections import Schedule
-from haversack.pytorch.model.description import Backend, Description, describe, with_trifles_saved
+from haversack.pytorch.model.description import Backend, Description, describe
 from haversack_solver.peak.problem import GraphProblem
 from haversack_solver.peak.timeline import Timeline, simulate
 
@@ -32,7 +33,9 @@ class Candidate:
 
     @property
     def peak_bytes(self) -> int:
-        return (self.schedule or self.timeline).peak_bytes
+        if self.schedule is None:
+            return self.timeline.peak_bytes
+        return max(self.schedule.peak_bytes, self.timeline.peak_bytes * self.schedule.is_partial)
 
 
 class Candidates:
@@ -43,19 +46,20 @@ class Candidates:
     ) -> None:
         """`also` are nodes that a plan must be able to save."""
         self._partition, self._compilation = partition, compilation
-        self.default_names = [node.name for node in partition.default_cut]
-        joint, masks = edits.prepared(partition.joint)
-        early = [*masks, *joint.named([*self.default_names, *also])]
+        self.joint, masks, self._renamed = edits.prepared(partition.joint)
+        self.default_names = self.renamed(node.name for node in partition.default_cut)
+        joint = self.joint
+        early = [*masks, *joint.named([*self.default_names, *self.renamed(also)])]
         description = describe(joint, early, _backend(joint, compilation))
-        self.description = with_trifles_saved(description, self.default_names)
+        self.description = trifles.settled(description, self.default_names)
         self.check_failure: Exception | None = None
         # Without the data, the generated code cannot run.
         self._checks = not any(map(nodes.has_unknown_size, joint.graph.nodes))
 
     @cached_property
     def default(self) -> Candidate:
-        names = self.default_names
-        timeline = simulate(self.description.graph, self.description.tensors_of(names))
+        timeline = simulate(self.description.graph, self.description.tensors_of(self.default_names))
+        names = [node.name for node in self._partition.default_cut]
         trial = self._compilation.trial(is_planned=False)
         return Candidate(names, timeline, trial, self._check(trial, lambda j: j.named(names)))
 
@@ -75,7 +79,12 @@ class Candidates:
         return Candidate(names, timeline, trial, schedule, problem)
 
     def applied(self, joint: Joint, names: list[str]) -> list[fx.Node]:
-        return edits.apply(joint, names, set(self.default_names))
+        unchanging = buffers.unchanging(self._partition.joint, self._partition.default_cut)
+        return edits.apply(joint, names, unchanging)
+
+    def renamed(self, names: Iterable[str]) -> list[str]:
+        """The nodes of the job's graph, as they are called in the prepared copy."""
+        return [self._renamed.get(name, name) for name in names]
 
     def _check(self, trial: Trial, choose: Choose) -> Schedule | None:
         if not self._checks:

@@ -53,14 +53,14 @@ class PeakPolicy:
             if self._settings.raises:
                 raise
             warning = f": the peak is not enforced, because of {error!r}"
-            self.saved = [node.name for node in self._partition.agreed(self._partition.default_cut)]
+            self.saved = [node.name for node in self._partition.default_cut]
             return Choice(GraphReport(name, Outcome.NOT_PLANNED), [warning])
 
         limit = self._peak.in_bytes(candidates.default.peak_bytes if self._peak.share else 0)
         chosen = self._chosen = self._agreed(candidates, self._best(candidates, limit), limit)
         self.saved, self.problem = chosen.names, chosen.problem
         plan = self._plan(candidates, chosen, limit)
-        warnings = advice.doubts(self._partition, candidates)
+        warnings = advice.doubts(self._partition, candidates, chosen)
         if not plan.fits:
             warning = (
                 f" cannot reach a peak of {format_size(limit)}: the lowest found is "
@@ -122,9 +122,9 @@ class PeakPolicy:
 
     def _agreed(self, candidates: Candidates, own: Candidate, limit: int) -> Candidate:
         """Another rank's choice, where ranks must agree."""
-        joint = self._partition.joint
-        names = [node.name for node in self._partition.agreed(joint.named(own.names))]
-        if set(names) == set(own.names):
+        joint, proposed = candidates.joint, own.names if own.problem else candidates.default_names
+        names = [node.name for node in joint.agreed(joint.named(proposed))]
+        if set(names) == set(proposed):
             return own
         if set(names) == set(candidates.default_names):
             return candidates.default

@@ -1,0 +1,56 @@
+"""Copies the buffers that a plan makes the backward pass read.
+
+A job may update one between forward and backward, as a router's balancing bias is. That is harmless
+until an operation that reads it is recomputed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+import torch
+from torch import fx
+
+from haversack.pytorch.compat import nodes
+from haversack.pytorch.compat.partition import Joint
+from haversack.pytorch.model import pins
+from haversack.pytorch.model.cuts import needed_by_backward
+from haversack.pytorch.model.scratch import allocated_bytes
+
+_LARGEST = 4 << 20
+
+
+def unchanging(joint: Joint, default: Iterable[fx.Node]) -> set[str]:
+    """The inputs that PyTorch saves by `default`, which no correct job updates."""
+    storages = set(map(nodes.storage_of, default))
+    return {node.name for node in joint.inputs if nodes.storage_of(node) in storages}
+
+
+def exposed(joint: Joint, saved: list[fx.Node], unchanging: Collection[str]) -> list[fx.Node]:
+    """The small inputs without a gradient that the backward pass reads."""
+    trained = nodes.gradients_of_inputs(joint.graph)
+    needed = needed_by_backward(joint, set(saved))
+    return [
+        node
+        for node in saved
+        if node.op == "placeholder" and node in needed
+        if node not in trained and node.name not in unchanging
+        if 0 < allocated_bytes(node.meta.get("val")) <= _LARGEST
+        if not any(pins.writes_input(u) or "as_strided" in str(u.target) for u in node.users)
+    ]
+
+
+def copied(joint: Joint, saved: list[fx.Node], buffers: Iterable[fx.Node]) -> list[fx.Node]:
+    """Make the graph read a copy of each buffer, and return what to save then."""
+    graph = joint.graph
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    copies = {}
+    for buffer in buffers:
+        readers = [user for user in buffer.users if user.op != "output"]
+        with graph.inserting_before(first):
+            copy = copies[buffer] = graph.call_function(torch.ops.aten.clone.default, (buffer,))
+        copy.meta["val"] = buffer.meta["val"]
+        nodes.retrace(copy)
+        for reader in readers:
+            reader.replace_input_with(buffer, copy)
+    return [copies.get(node, node) for node in saved]
