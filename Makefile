@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: setup test lint stubs check-stubs test-protobuf-versions fuzz load-test
+.PHONY: setup test test-slow lint stubs check-stubs test-protobuf-versions fuzz load-test
 
 setup: .venv/ready
 
@@ -12,7 +12,10 @@ setup: .venv/ready
 	touch $@
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not slow"
+
+test-slow: setup
+	$(BIN)/pytest -m slow
 
 fuzz: setup
 	FUZZ_ROUNDS=60000 FUZZ_SEED=$$(date +%s) $(BIN)/pytest -s --timeout=0 tests/server/test_fuzz.py

@@ -1,6 +1,7 @@
 """The import rules of docs/architecture.md."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -45,6 +46,28 @@ def test_only_the_pytorch_package_imports_torch():
         if any(name.partition(".")[0] == "torch" for name in imports(file))
     }
     assert users == {"pytorch"}
+
+
+def test_the_client_has_no_import_cycle():
+    files = {
+        ".".join(file.relative_to(ROOT / "client").with_suffix("").parts): file
+        for file in (ROOT / "client").rglob("*.py")
+        if file.stem != "__init__"
+    }
+    needs = {
+        module: {each for name in imports(file) for each in (name, name.rpartition(".")[0])}
+        for module, file in files.items()
+    }
+    assert set(files) <= set(graphlib.TopologicalSorter(needs).static_order())
+
+
+def test_private_torch_modules_are_imported_only_in_compat():
+    users = {
+        file.parent.name
+        for file in (ROOT / "client").rglob("*.py")
+        if any(name.startswith("torch.") and "._" in name for name in imports(file))
+    }
+    assert users == {"compat"}
 
 
 def test_a_remote_solve_loads_neither_torch_nor_numba(server):

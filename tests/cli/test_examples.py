@@ -8,6 +8,8 @@ import pytest
 
 from tests.cli.command import ROOT, execute
 
+pytestmark = pytest.mark.slow
+
 RUN = ["-m", "haversack", "run"]
 
 
@@ -48,3 +50,12 @@ def test_a_hugging_face_trainer_trains_alike(remote, tmp_path):
     assert '"model.layers.0.mlp.up_proj"' in next(tmp_path.iterdir()).read_text()
     assert losses(done) == pytest.approx(losses(succeed(*job)), abs=2e-6)
     assert re.search(r"recomputes [1-9]\d%, solved by", done.stderr)
+
+
+def test_a_pretrained_model_is_fine_tuned_within_its_peak(remote):
+    done = succeed("examples/fine_tune.py", "--layers=2", "--peak=95%", "--steps=2", remote)
+    asked, reported, measured = map(float, re.findall(r"([\d.]+) MB$", done.stdout, re.MULTILINE))
+    assert 0.95 * asked <= measured <= 1.001 * asked
+    assert reported == pytest.approx(measured, rel=0.01)
+    assert "solved by" in done.stderr
+    assert len(losses(done)) == 2

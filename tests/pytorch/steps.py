@@ -4,10 +4,13 @@ import pytest
 import torch
 from torch import nn
 
+from examples.measure import measure_step
 from examples.reference_model import Shape, build
 
 ROUNDING = 1e-5
 TINY = Shape(blocks=2, width=16, feed_forward=40, vocabulary=32, batch=4, sequence=32)
+
+BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 
 needs_region_budgets = pytest.mark.skipif(
     not hasattr(torch.autograd.graph, "region_activation_memory_budget"),
@@ -73,6 +76,31 @@ def gradients(model, batch, backend="aot_eager", **options):
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
 
+def measured(model, batch, backend="aot_eager", **options):
+    """Compile afresh, and measure the second step."""
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=backend, **options)
+    compiled(batch).backward()
+    model.zero_grad()
+    return measure_step(lambda: compiled(batch))
+
+
+class Block(nn.Module):
+    def __init__(self, width=32, between=nn.GELU):
+        super().__init__()
+        up, down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.body = nn.Sequential(nn.LayerNorm(width), up, between(), down)
+
+    def forward(self, x):
+        return x + self.body(x)
+
+
+def blocks(block=Block, depth=5, **options):
+    """A residual model and its input, the same on every call."""
+    torch.manual_seed(0)
+    return Loss(*(block() for _ in range(depth)), **options), torch.randn(512, 32)
+
+
 def tiny_step(**options):
     return gradients(*build(TINY), **options)
 
@@ -83,6 +111,13 @@ def backward_operators(model, batch):
     with torch.profiler.profile() as trace:
         loss.backward()
     return {event.name for event in trace.events()}
+
+
+def assert_recomputes(registration):
+    """Equal gradients prove nothing unless a plan was made, and it repeats some flops."""
+    graph = registration.graphs[-1]
+    assert graph.plan is not None
+    assert graph.recomputed_share > 0
 
 
 def error(actual, expected):

@@ -1,5 +1,7 @@
 """The compile cache stays on, and serves a graph only to the settings that planned it."""
 
+from dataclasses import replace
+
 import pytest
 from torch._dynamo.utils import counters
 from torch._functorch import config
@@ -7,7 +9,9 @@ from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 
 import haversack
 from haversack.pytorch import Outcome
-from tests.pytorch.steps import gradients, mlp
+from tests.pytorch.steps import Apply, gradients, mlp
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +44,22 @@ def test_the_budget_the_effort_and_the_revision_are_in_the_key(monkeypatch):
     assert outcome(budget=0.4, effort=12345) == Outcome.SOLVED
     monkeypatch.setattr("haversack.settings.REVISION", "another")
     assert outcome(budget=0.4) == Outcome.SOLVED
+
+
+@pytest.mark.parametrize("limit", [{"peak": 1000}, {"budget": 0.05}], ids=str)
+def test_a_hit_has_the_figures_and_the_warnings_of_the_plan(limit):
+    def run():
+        with (
+            haversack.register(**limit) as registration,
+            pytest.warns(haversack.HaversackWarning) as caught,
+        ):
+            gradients(*mlp(lambda: Apply(lambda x: x.sort(0).values)), "inductor")
+        ours = (str(w.message) for w in caught if w.category is haversack.HaversackWarning)
+        return registration.graphs[0], list(ours)
+
+    (planned, warnings), (cached, again) = run(), run()
+    assert cached == replace(planned, outcome=Outcome.CACHED, solved_by=None, seconds=None)
+    assert again == warnings
 
 
 def test_stock_pytorch_and_haversack_share_no_graphs():

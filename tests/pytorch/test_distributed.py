@@ -5,6 +5,10 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_two_ranks_get_the_same_plan_though_one_has_lost_the_server(
     server, dead_target, tmp_path, pytestconfig

@@ -14,11 +14,13 @@ import haversack
 from examples.reference_model import build
 from haversack.pytorch import Outcome
 from tests.pytorch.steps import (
+    BACKENDS,
     RANDOM_FUNCTIONS,
     ROUNDING,
     TINY,
     Apply,
     Loss,
+    assert_recomputes,
     error,
     gradients,
     mlp,
@@ -46,7 +48,7 @@ def stock_gradients(backend):
 
 
 @pytest.mark.parametrize("budget", [0, 0.1, 0.5, 0.9])
-@pytest.mark.parametrize("backend", WITH_DROPOUT)
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_dropout_gives_the_gradients_of_budget_1(server, backend, budget):
     expected = stock_gradients(backend)
     with haversack.register(server.target, budget=budget, on_error="raise") as registration:
@@ -68,11 +70,12 @@ def test_stock_pytorch_replays_dropout():
 @pytest.mark.parametrize("function", RANDOM_FUNCTIONS)
 def test_other_randomness_is_not_replayed(function):
     expected = gradients(*mlp(lambda: Apply(function)))
-    with haversack.register(budget=0):
+    with haversack.register(budget=0) as registration:
         assert error(gradients(*mlp(lambda: Apply(function))), expected) < ROUNDING
+    assert_recomputes(registration)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_graph_with_no_items_keeps_its_dropout_mask(backend):
     def elementwise():
         torch.manual_seed(0)
@@ -151,8 +154,9 @@ def test_a_buffer_that_forward_overwrites_is_not_read_again():
     expected = gradients(*normalised(), backend=None)
     with config.patch(activation_memory_budget=1e-6):
         assert error(gradients(*normalised()), expected) > 10 * ROUNDING
-    with haversack.register(budget=0):
+    with haversack.register(budget=0) as registration:
         assert error(gradients(*normalised()), expected) < ROUNDING
+    assert_recomputes(registration)
 
 
 def test_batch_norm_is_recomputed_although_it_overwrites_buffers():

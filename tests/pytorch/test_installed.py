@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 Row = namedtuple("Row", "saved peak recomputed loss")
 
 

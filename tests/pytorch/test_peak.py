@@ -10,21 +10,12 @@ from torch._functorch import config
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 
 import haversack
-from examples.measure import measure_step
 from examples.reference_model import Shape, build
 from haversack import HaversackWarning
 from haversack.pytorch import Outcome
-from tests.pytorch.steps import Loss, error, gradients, mlp
+from tests.pytorch.steps import BACKENDS, Loss, error, gradients, measured, mlp
 
 SMALL = Shape(blocks=3, width=32, feed_forward=88, vocabulary=32, batch=8, sequence=128)
-
-
-def measured(model, batch, backend="aot_eager", **options):
-    torch.compiler.reset()
-    compiled = torch.compile(model, backend=backend, **options)
-    compiled(batch).backward()
-    model.zero_grad()
-    return measure_step(lambda: compiled(batch))
 
 
 def planned(server, peak, model, batch, backend="aot_eager", **options):
@@ -54,7 +45,7 @@ def test_a_transformer_keeps_to_the_peak_and_the_plan_tells_the_truth(server, pe
 def test_nothing_is_recomputed_when_memory_is_plentiful(server):
     plan, step = planned(server, "1GiB", *build(SMALL))
     assert plan.recomputed_share == step.recomputed_share(plain()) == 0
-    assert step.saved_bytes >= plain().saved_bytes
+    assert step == plain()
 
 
 def test_stock_pytorch_recomputes_more_at_its_own_peak(server):
@@ -70,27 +61,30 @@ def convolutions():
     return Loss(*(layer() for _ in range(6) for layer in block)), torch.randn(8, 16, 32, 32)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_convolutions_workspace_and_layout_are_planned_for(server, backend):
     plan, step = planned(server, "min", *convolutions(), backend)
-    assert step.peak_bytes <= 1.15 * plan.peak_bytes
+    assert step.peak_bytes == pytest.approx(plan.peak_bytes, rel=0.02)
     assert step.saved_bytes == pytest.approx(plan.saved_bytes, rel=0.01)
     assert step.peak_bytes < 0.7 * measured(*convolutions()).peak_bytes
 
 
+@pytest.mark.slow
 def test_inductor_keeps_to_the_peak(server):
     plan, step = planned(server, "min", *build(replace(SMALL, blocks=2)), "inductor")
-    assert 0.85 * plan.peak_bytes <= step.peak_bytes <= 1.15 * plan.peak_bytes
+    assert step.peak_bytes == pytest.approx(plan.peak_bytes, rel=0.02)
     assert plan.recomputed_share > 0
 
 
+@pytest.mark.slow
 def test_inductor_does_not_hold_the_logits_gradient_for_tied_embeddings(server):
     torch.manual_seed(0)
     embedding, head = nn.Embedding(512, 16), nn.Linear(16, 512, bias=False)
     head.weight = embedding.weight
     wide = (nn.Linear(16, 512), nn.ReLU(), nn.Linear(512, 16))
     plan, step = planned(server, "min", Loss(embedding, *wide, head), torch.arange(512), "inductor")
-    assert step.peak_bytes <= 1.15 * plan.peak_bytes
+    assert step.peak_bytes == pytest.approx(plan.peak_bytes, rel=0.02)
+    assert plan.stats.method == "peak"
 
 
 def test_of_a_dropout_only_the_mask_has_to_be_saved(server):
@@ -189,6 +183,7 @@ def test_a_budget_that_raises_the_peak_points_to_peak(recwarn):
         gradients(*build(SMALL))
 
 
+@pytest.mark.slow
 def test_the_peak_is_in_the_compile_caches_key():
     AOTAutogradCache.clear()
     outcomes = []

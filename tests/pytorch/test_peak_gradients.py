@@ -22,6 +22,7 @@ from tests.pytorch.steps import (
     ROUNDING,
     TINY,
     Apply,
+    assert_recomputes,
     backward_operators,
     error,
     gradients,
@@ -56,7 +57,7 @@ def written_in_place(x):
 STRUCTURES = {
     "views": lambda x: x.t().reshape(4, 4, -1).permute(2, 1, 0).flatten(1).sin(),
     "split": halves,
-    "several results": lambda x: functional.layer_norm(x.sort(-1).values, [16]),
+    "several results": lambda x: functional.layer_norm(x.cumsum(-1), [16]),
     "in place": written_in_place,
     "masks": lambda x: torch.where(x > 0, x, x.exp() - 1).clamp(-0.5, 2),
 }
@@ -75,15 +76,16 @@ def test_structures(server, function, dynamic):
 @pytest.mark.parametrize("function", RANDOM_FUNCTIONS)
 def test_randomness_is_not_replayed(function):
     expected = gradients(*deep(function))
-    with haversack.register(peak="min"):
+    with haversack.register(peak="min") as registration:
         assert error(gradients(*deep(function)), expected) < ROUNDING
+    assert_recomputes(registration)
 
 
 @pytest.mark.parametrize(
     ("backend", "job"),
     [
         ("aot_eager", lambda: build(replace(TINY, dropout=0.3))),
-        ("inductor", lambda: mlp(nn.Dropout, depth=5)),
+        pytest.param("inductor", lambda: mlp(nn.Dropout, depth=5), marks=pytest.mark.slow),
     ],
 )
 def test_dropout(server, backend, job):
@@ -116,8 +118,9 @@ def test_an_input_that_the_graph_overwrites_is_not_read_again(limit, needs_gradi
         leaves = [*model.parameters(), *[source] * needs_gradient]
         return torch.cat([leaf.grad.flatten() for leaf in leaves])
 
-    with haversack.register(**limit):
+    with haversack.register(**limit) as registration:
         actual = step(lambda model: torch.compile(model, backend="aot_eager"))
+    assert_recomputes(registration)
     assert error(actual, step(lambda model: model)) < ROUNDING
 
 
@@ -150,8 +153,9 @@ def test_statistics_that_are_updated_after_use_are_not_read_again(limit, update)
         return model, batch
 
     expected = gradients(*job(lambda *_: None), backend=None)
-    with haversack.register(**limit):
+    with haversack.register(**limit) as registration:
         assert error(gradients(*job(update), fullgraph=True), expected) < ROUNDING
+    assert_recomputes(registration)
 
 
 def test_the_users_checkpoint_is_recomputed_although_memory_is_plentiful():

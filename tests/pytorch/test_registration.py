@@ -78,6 +78,15 @@ def test_closing_restores_the_users_settings_and_may_be_repeated():
     assert registration.graphs == []
 
 
+@pytest.mark.parametrize("budget", [0.3, 1.0])
+def test_a_registration_may_outlast_the_patch_that_it_was_made_in(budget):
+    before = settings()
+    with config.patch(activation_memory_budget=0.7):
+        registration = haversack.register(budget=budget)
+    registration.close()
+    assert settings() == before
+
+
 def test_the_latest_registration_plans():
     with haversack.register(budget=0.4) as outer:
         with haversack.register(budget=0.2) as inner:

@@ -14,30 +14,30 @@ from torch import fx
 from haversack.pytorch.compat import nodes
 from haversack.pytorch.compat.partition import Joint
 from haversack.pytorch.model import pins
-from haversack.pytorch.model.cuts import needed_by_backward
+from haversack.pytorch.model.cuts import activation_bytes, needed_by_backward
 from haversack.pytorch.model.scratch import allocated_bytes
 
-_LARGEST = 4 << 20
+# Small is at most 4 MiB, and beyond 4 KiB at most this fraction of what PyTorch saves by default.
+_ALWAYS, _NEVER, _FRACTION = 4 << 10, 4 << 20, 64
 
 
-def unchanging(joint: Joint, default: Iterable[fx.Node]) -> set[str]:
-    """The inputs that PyTorch saves by `default`, which no correct job updates."""
-    storages = set(map(nodes.storage_of, default))
-    return {node.name for node in joint.inputs if nodes.storage_of(node) in storages}
-
-
-def exposed(joint: Joint, saved: list[fx.Node], unchanging: Collection[str]) -> list[fx.Node]:
-    """The small inputs without a gradient that the backward pass reads."""
-    trained = nodes.gradients_of_inputs(joint.graph)
-    needed = needed_by_backward(joint, set(saved))
-    return [
-        node
-        for node in saved
-        if node.op == "placeholder" and node in needed
-        if node not in trained and node.name not in unchanging
-        if 0 < allocated_bytes(node.meta.get("val")) <= _LARGEST
+def at_risk(joint: Joint, default: list[fx.Node]) -> set[str]:
+    """The small inputs without a gradient that PyTorch does not save by `default`."""
+    saved, trained = set(map(nodes.storage_of, default)), nodes.gradients_of_inputs(joint.graph)
+    small = min(max(activation_bytes(joint, default) // _FRACTION, _ALWAYS), _NEVER)
+    return {
+        node.name
+        for node in joint.inputs
+        if node not in trained and nodes.storage_of(node) not in saved
+        if 0 < allocated_bytes(node.meta.get("val")) <= small
         if not any(pins.writes_input(u) or "as_strided" in str(u.target) for u in node.users)
-    ]
+    }
+
+
+def exposed(joint: Joint, saved: list[fx.Node], risky: Collection[str]) -> list[fx.Node]:
+    """Those of them that the backward pass reads."""
+    needed = needed_by_backward(joint, set(saved))
+    return [node for node in saved if node.name in risky and node in needed]
 
 
 def copied(joint: Joint, saved: list[fx.Node], buffers: Iterable[fx.Node]) -> list[fx.Node]:

@@ -21,7 +21,7 @@ def prepared(joint: Joint) -> tuple[Joint, list[fx.Node], dict[str, str]]:
     return joint, _move_up_masks(joint), renamed
 
 
-def apply(joint: Joint, saved: Sequence[str], unchanging: Collection[str]) -> list[fx.Node]:
+def apply(joint: Joint, saved: Sequence[str], risky: Collection[str]) -> list[fx.Node]:
     """Edit the graph for a plan that was made on its prepared copy, and return what to save."""
     regions.inline(joint)
     results = dropout.separate(joint.graph)
@@ -29,7 +29,7 @@ def apply(joint: Joint, saved: Sequence[str], unchanging: Collection[str]) -> li
     chosen = joint.named(saved)
     rerun = needed_by_backward(joint, set(chosen)).difference(chosen)
     dropout.rejoin([result for result in results if result not in rerun])
-    return buffers.copied(joint, chosen, buffers.exposed(joint, chosen, unchanging))
+    return buffers.copied(joint, chosen, buffers.exposed(joint, chosen, risky))
 
 
 def pin(operations: Iterable[fx.Node]) -> None:

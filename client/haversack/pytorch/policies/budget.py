@@ -75,10 +75,9 @@ class BudgetPolicy:
             saved = leaner_cut(joint, saved, (solved.knapsack.items[i] for i in solved.plan.saved))
         saved = joint.agreed(saved)
         self.saved = [node.name for node in saved]
-        # PyTorch's default cut takes time, and most graphs have no such buffer.
-        if budget < 1 and buffers.exposed(joint, saved, ()):
-            unchanging = buffers.unchanging(joint, self._partition.default_cut)
-            self._buffers = buffers.exposed(joint, saved, unchanging)
+        if budget < 1:
+            risky = buffers.at_risk(joint, self._partition.default_cut)
+            self._buffers = buffers.exposed(joint, saved, risky)
         report = GraphReport(
             name,
             Outcome.FULL_BUDGET,

@@ -79,8 +79,8 @@ class Candidates:
         return Candidate(names, timeline, trial, schedule, problem)
 
     def applied(self, joint: Joint, names: list[str]) -> list[fx.Node]:
-        unchanging = buffers.unchanging(self._partition.joint, self._partition.default_cut)
-        return edits.apply(joint, names, unchanging)
+        risky = buffers.at_risk(self._partition.joint, self._partition.default_cut)
+        return edits.apply(joint, names, risky)
 
     def renamed(self, names: Iterable[str]) -> list[str]:
         """The nodes of the job's graph, as they are called in the prepared copy."""

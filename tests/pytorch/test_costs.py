@@ -1,0 +1,114 @@
+"""No matmul, convolution or attention looks free, and time is priced by the device and the type."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import register_flop_formula
+
+import haversack
+from haversack.pytorch.model import prices, scratch
+from haversack.pytorch.model.calls import Call
+from tests.pytorch.steps import Apply, Loss, assert_recomputes, error, gradients, measured, mlp
+
+aten = torch.ops.aten
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+GROUPED_QUERIES = meta(2, 8, 100, 64), meta(2, 2, 300, 64), meta(2, 2, 300, 64)
+ATTENTION = 4 * 2 * 8 * 100 * 300 * 64
+FP8 = meta(32, 64, dtype=torch.float8_e4m3fn), meta(64, 16, dtype=torch.float8_e4m3fn)
+
+
+@pytest.mark.parametrize(
+    ("operator", "arguments", "flops"),
+    [
+        (aten._grouped_mm.default, (meta(32, 64), meta(4, 64, 16)), 2 * 32 * 64 * 16),
+        (aten._grouped_mm.default, (meta(4, 32, 64), meta(4, 64, 16)), 8 * 32 * 64 * 16),
+        (aten._scaled_mm.default, FP8, 2 * 32 * 64 * 16),
+        (aten._scaled_mm_v2.default, FP8, 2 * 32 * 64 * 16),
+        (aten._scaled_grouped_mm.default, FP8, 2 * 32 * 64 * 16),
+        (aten._scaled_dot_product_flash_attention.default, GROUPED_QUERIES, ATTENTION),
+        (aten._scaled_dot_product_cudnn_attention.default, GROUPED_QUERIES, ATTENTION),
+        (aten._scaled_dot_product_flash_attention_for_cpu.default, GROUPED_QUERIES, ATTENTION),
+        (torch.ops.higher_order.flex_attention, GROUPED_QUERIES, ATTENTION),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_flops(operator, arguments, flops):
+    assert Call.of(operator, arguments, {}, None).flops == flops
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "flops_per_byte"),
+    [
+        (prices._CPU, torch.bfloat16, 10),
+        (prices._A100, torch.float32, 7.2),
+        (prices._A100, torch.bfloat16, 116),
+        (prices._H100, torch.bfloat16, 220),
+        (prices._H100, torch.float8_e4m3fn, 440),
+    ],
+)
+def test_the_price_of_a_byte(device, dtype, flops_per_byte):
+    call = Call.of(aten.mm.default, (meta(8, 8, dtype=dtype),) * 2, {}, None)
+    ratio = device.of_bytes(10**15) / device.of_kernel(call, 10**15, 0)
+    assert ratio == pytest.approx(flops_per_byte, rel=0.01)
+
+
+def test_attentions_backward_pass_sums_in_float32_and_once_for_each_head():
+    query, key, value = meta(2, 8, 256, 64), meta(2, 2, 256, 64), meta(2, 2, 256, 64)
+    operator = aten._scaled_dot_product_flash_attention_backward.default
+    call = Call.of(operator, (query, query, key, value), {}, None)
+    assert scratch.scratch_bytes(call) == pytest.approx(4 * query.nbytes, rel=0.01)
+
+
+def test_a_bfloat16_matmuls_scratch_is_that_of_this_processor():
+    torch.manual_seed(0)
+    model, batch = Loss(nn.Linear(16, 4096, bias=False)).bfloat16(), torch.randn(512, 16).bfloat16()
+    model.forward = lambda x: model.layers(x)[0, 0]
+    with haversack.register(peak="1GiB") as registration:
+        step = measured(model, batch)
+    assert step.peak_bytes == pytest.approx(registration.plans[0].peak_bytes, rel=0.005)
+
+
+@torch.library.custom_op("haversack_test::gram", mutates_args=())
+def gram(x: torch.Tensor) -> torch.Tensor:
+    return x @ (x.T @ x) / len(x)
+
+
+gram.register_fake(torch.empty_like)
+gram.register_autograd(lambda _, gradient: gradient)
+register_flop_formula(torch.ops.haversack_test.gram)(lambda shape, **_: 10**9)
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(2, 16, 16) / 4)
+        self.register_buffer("ends", torch.tensor([96, 256], dtype=torch.int32))
+
+    def forward(self, x):
+        return torch._grouped_mm(x.bfloat16(), self.weight.bfloat16(), self.ends).float()
+
+
+def attention(x):
+    heads = x.view(2, 2, -1, 16)
+    return nn.functional.scaled_dot_product_attention(heads, heads, heads).reshape(x.shape)
+
+
+@pytest.mark.parametrize("limit", [{"peak": "min"}, {"budget": 0.3}], ids=str)
+@pytest.mark.parametrize(
+    "costly",
+    [Experts, lambda: Apply(gram), lambda: Apply(attention)],
+    ids=["moe", "custom", "sdpa"],
+)
+def test_what_pytorch_takes_for_free_is_logged_when_it_is_recomputed(costly, limit):
+    def job():
+        return mlp(nn.PReLU, costly, depth=6)
+
+    expected = gradients(*job())
+    with haversack.register(**limit) as registration:
+        assert error(gradients(*job()), expected) < 1e-5
+    assert_recomputes(registration)
