@@ -15,7 +15,7 @@ from benchmarks.peak.models import Job
 from examples.measure import measure_step
 
 _NARROW = 16
-_ROUNDS = 15
+_ROUNDS = 9
 
 
 class Device(Protocol):
@@ -50,9 +50,10 @@ class Dry:
 
 
 class Cpu:
-    """Real steps of narrowed models. They take turns to be timed, so that noise strikes all."""
+    """Real steps of narrowed models, on one thread. They take turns to be timed."""
 
     def __init__(self) -> None:
+        torch.set_num_threads(1)
         self._steps: list[Callable[[], None]] = []
 
     def build(self, model: str, precision: str) -> Job:
@@ -81,9 +82,9 @@ class Cpu:
         return measure_step(forward).peak_bytes
 
     def _time(self, step: Callable[[], None]) -> float:
-        started = time.perf_counter()
+        started = time.thread_time()
         step()
-        return time.perf_counter() - started
+        return time.thread_time() - started
 
 
 class Cuda(Cpu):
@@ -100,11 +101,11 @@ class Cuda(Cpu):
         return torch.cuda.max_memory_allocated() - before
 
     def _time(self, step: Callable[[], None]) -> float:
-        def waited() -> None:
-            step()
-            torch.cuda.synchronize()
-
-        return super()._time(waited)
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        step()
+        torch.cuda.synchronize()
+        return time.perf_counter() - started
 
 
 DEVICES: dict[str, Callable[[], Device]] = {"dry": Dry, "cpu": Cpu, "cuda": Cuda}

@@ -98,7 +98,7 @@ def attention(x):
     return nn.functional.scaled_dot_product_attention(heads, heads, heads).reshape(x.shape)
 
 
-@pytest.mark.parametrize("limit", [{"peak": "min"}, {"budget": 0.3}], ids=str)
+@pytest.mark.parametrize("limit", [{"peak": "min"}, {"budget": 0.1}], ids=str)
 @pytest.mark.parametrize(
     "costly",
     [Experts, lambda: Apply(gram), lambda: Apply(attention)],

@@ -105,7 +105,7 @@ def test_the_memory_inside_a_branch_counts():
     assert step.peak_bytes <= 1.02 * registration.plans[0].peak_bytes
 
 
-@pytest.mark.parametrize("limit", [{"budget": 0.5}, {"budget": 0}, {"peak": "70%"}], ids=str)
+@pytest.mark.parametrize("limit", [{"budget": 0.2}, {"budget": 0}, {"peak": "70%"}], ids=str)
 def test_a_tensor_parallel_graph_is_planned_and_recorded(limit, tmp_path):
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     try:

@@ -37,10 +37,14 @@ class Schedule:
         return max(held for _, held in (*self.forward.marks, *self.backward.marks))
 
 
-def corrected(
-    description: Description, saved: Sequence[int], schedule: Schedule, margin: int
-) -> Description:
-    """One in which this plan holds what the schedule does, plus `margin`, all through the step."""
+def with_room(graph: Graph, margin: int) -> Graph:
+    """One in which every plan holds `margin` bytes more."""
+    corrections = graph.corrections if len(graph.corrections) else np.zeros_like(graph.flops)
+    return graph.changed(corrections=corrections + margin) if margin else graph
+
+
+def corrected(description: Description, saved: Sequence[int], schedule: Schedule) -> Description:
+    """One in which this plan holds what the schedule does, all through the step."""
     graph = _with_fusion_seen(description, saved, schedule)
     timeline = simulate(graph, saved)
     highest = [0] * graph.operations
@@ -57,7 +61,7 @@ def corrected(
             held = max(held, most)
             stop = end if number == len(half.marks) else places.get(name or "", -1) + 1
             if start < stop <= end:
-                corrections[start:stop] = held + margin - max(highest[start:stop])
+                corrections[start:stop] = held - max(highest[start:stop])
                 start, held = stop, 0
     corrections[-1] = max(corrections[-1], 0)
     return replace(description, graph=graph.changed(corrections=corrections))

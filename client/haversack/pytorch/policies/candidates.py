@@ -64,12 +64,11 @@ class Candidates:
         return Candidate(names, timeline, trial, self._check(trial, lambda j: j.named(names)))
 
     def default_may_fit(self, limit: int) -> bool:
-        """False only if what it holds between the passes is clearly too much. It is not checked."""
+        """False only if what it holds between the passes is too much, which spares its check."""
         description, graph = self.description, self.description.graph
         results = graph.outputs[graph.outputs < graph.forward_tensors].tolist()
         held = {*description.tensors_of(self.default_names), *results, *description.tangents}
-        # The compiler may find that a few saved tensors are copies of others.
-        return int(graph.sizes[list(held)].sum()) * 9 // 10 <= limit
+        return int(graph.sizes[list(held)].sum()) <= limit
 
     def planned(self, problem: GraphProblem, saved: Iterable[int]) -> Candidate:
         timeline = simulate(problem.graph, saved)

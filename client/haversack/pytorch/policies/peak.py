@@ -11,7 +11,7 @@ from torch import fx
 from haversack.planning import IN_PROCESS, Planner
 from haversack.pytorch.compat.compilation import Compilation
 from haversack.pytorch.compat.partition import Partition
-from haversack.pytorch.model.corrections import corrected
+from haversack.pytorch.model.corrections import corrected, with_room
 from haversack.pytorch.policies import Choice, advice
 from haversack.pytorch.policies.candidates import Candidate, Candidates
 from haversack.pytorch.report import GraphReport, Outcome
@@ -22,8 +22,9 @@ from haversack_solver.peak.plan import DEFAULT, GraphPlan
 from haversack_solver.peak.problem import GraphProblem
 from haversack_solver.stats import Stats
 
-# For each round after the first: the room left for the model's error, in thousandths of the limit.
-_MARGINS = (1, 5, 20)
+# Per round: the room left for the model's error, in thousandths of the limit. Under inductor a
+# round takes long, and the model is less exact.
+_MARGINS = {False: (0, 1, 5, 20), True: (5, 5, 10, 20)}
 # A plan within this many thousandths of what the model expected is not planned again.
 _TOLERANCE = 20
 
@@ -104,17 +105,17 @@ class PeakPolicy:
     def _rounds(self, candidates: Candidates, limit: int) -> list[Candidate]:
         description = candidates.description
         tried: list[Candidate] = []
-        for margin in (*_MARGINS, None):
-            problem = GraphProblem.of(description.graph, limit, effort=self._settings.effort)
+        for margin in _MARGINS[self._compilation.for_inductor]:
+            graph = with_room(description.graph, limit * margin // 1000)
+            problem = GraphProblem.of(graph, limit, effort=self._settings.effort)
             selection, self._where = self._planner.plan_peak(problem)
             self._stats = selection.stats
             if any(tuple(each.timeline.saved) == selection.saved for each in tried):
                 break
             tried.append(latest := candidates.planned(problem, selection.saved))
-            if latest.schedule is None or margin is None or _is_settled(tried, limit):
+            if latest.schedule is None or _is_settled(tried, limit):
                 break
-            room = limit * margin // 1000
-            description = corrected(description, selection.saved, latest.schedule, room)
+            description = corrected(description, selection.saved, latest.schedule)
         return tried
 
     def _lowest(self, problem: GraphProblem) -> int:
