@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: setup test test-slow lint stubs check-stubs test-protobuf-versions fuzz load-test
+.PHONY: setup test test-slow lint stubs check-stubs test-protobuf-versions fuzz fuzz-models load-test
 
 setup: .venv/ready
 
@@ -12,13 +12,16 @@ setup: .venv/ready
 	touch $@
 
 test: setup
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow" --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-slow: setup
 	$(BIN)/pytest -m slow
 
 fuzz: setup
 	FUZZ_ROUNDS=60000 FUZZ_SEED=$$(date +%s) $(BIN)/pytest -s --timeout=0 tests/server/test_fuzz.py
+
+fuzz-models: setup
+	FUZZ_MODELS=2000 FUZZ_SEED=$$(date +%s) $(BIN)/pytest -rs tests/pytorch/test_random_models.py
 
 load-test: setup
 	$(BIN)/python -m benchmarks.load

@@ -116,7 +116,7 @@ class _Meter(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, figures: Figures, inputs: list[Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._figures = figures
         self._live: dict[StorageWeakRef, int] = {}
         self._inputs = {StorageWeakRef(tensor.untyped_storage()) for tensor in inputs}

@@ -21,7 +21,7 @@ _STOCK_BUDGET = 0.3
 
 def measure(layers: int) -> Timing:
     warm_up()
-    stock_seconds = []
+    stock_seconds: list[float] = []
 
     def compare(joint_graph: torch.fx.Graph, node_info: Any, memory_budget: float) -> Any:
         if not stock_seconds:  # Later calls come from Haversack's check.

@@ -7,6 +7,8 @@ import pytest
 
 from tests.cli.command import ROOT, complaint, execute, haversack, parsed, printed, rows
 
+pytestmark = pytest.mark.slow
+
 JOB = """
 import torch._functorch.config
 from tests.pytorch.steps import gradients, mlp

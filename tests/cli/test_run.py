@@ -60,6 +60,7 @@ def test_the_environments_own_sitecustomize_still_runs(write, tmp_path):
     assert done.stdout.split() == ["site", "site", "job"]  # Once for the command itself.
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_is_planned_recorded_and_summed_up(write, tmp_path, server, remote):
     script = write(TRAIN, "train.py")
     (start := tmp_path / "start").mkdir()
@@ -75,6 +76,7 @@ def test_a_spawned_worker_is_planned_recorded_and_summed_up(write, tmp_path, ser
     assert len(list(start.glob("graphs/graph-0-0-*.json"))) == 1
 
 
+@pytest.mark.slow
 def test_inference_alone_is_explained(write):
     code = "import torch; torch.compile(torch.nn.Tanh(), backend='aot_eager')(torch.ones(1))"
     done = haversack("run", "--peak=min", write(code, "infer.py"))

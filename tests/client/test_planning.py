@@ -46,6 +46,7 @@ def test_warnings_as_errors_do_not_stop_the_job(impostor, caplog):
     assert "in-process" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_server_frozen_before_the_call_is_not_waited_for(start_server):
     server = start_server()
     server.process.send_signal(signal.SIGSTOP)
@@ -53,6 +54,7 @@ def test_a_server_frozen_before_the_call_is_not_waited_for(start_server):
     fall_back(server.target, "unavailable", timeout=3600)
 
 
+@pytest.mark.slow
 def test_a_server_frozen_during_the_call_is_not_waited_for(start_server):
     server = start_server()
     with haversack.Client(server.target) as client, ThreadPoolExecutor() as threads:

@@ -14,6 +14,8 @@ import haversack
 from tests.calls import SMALL, dense, slow
 from tests.servers import free_port, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 class Replicas:
     """Servers on one port of different loopback addresses, and a DNS server that lists them."""

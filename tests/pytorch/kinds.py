@@ -2,7 +2,10 @@
 
 import torch
 from torch import nn
+from torch._higher_order_ops import scan
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+from torch.nn import functional
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from tests.pytorch.steps import Block
 
@@ -13,7 +16,7 @@ calls = []
 @torch.library.custom_op("haversack_test::drop", mutates_args=("out",))
 def drop(x: torch.Tensor, out: torch.Tensor, dropout_p: float) -> None:
     calls.append("drop")
-    out.copy_(nn.functional.dropout(x, dropout_p))
+    out.copy_(functional.dropout(x, dropout_p))
 
 
 class _Drop(torch.autograd.Function):
@@ -78,6 +81,62 @@ def selected(x):
     return x.index_add(0, rows, x[rows].sin())
 
 
+def branched(x):
+    return torch.cond(x.detach().sum() > 0, torch.sin, lambda x: functional.dropout(x.cos()), [x])
+
+
+def scanned(x):
+    def step(state, rows):
+        state = (state + rows).tanh()
+        return state, 2 * state
+
+    parts = x.reshape(4, -1, x.shape[-1])
+    return scan(step, torch.zeros_like(parts[0]), parts)[1].flatten(0, 1)
+
+
+def halves(x):
+    left, right = x.chunk(2, -1)
+    return torch.cat([left * right.sigmoid(), right], -1)
+
+
+def written_in_place(x):
+    y = x.clone()
+    y[:, :4].mul_(x[:, 4:8].cos())
+    return y.relu_()
+
+
+STRUCTURES = {
+    "views": lambda x: x.t().reshape(4, 4, -1).permute(2, 1, 0).flatten(1).sin(),
+    "split": halves,
+    "several results": lambda x: functional.layer_norm(x.cumsum(-1), [16]),
+    "in place": written_in_place,
+    "masks": lambda x: torch.where(x > 0, x, x.exp() - 1).clamp(-0.5, 2),
+}
+
+
+def save_matmuls():
+    def policy(_context, operator, *_args, **_kwargs):
+        is_matmul = operator is torch.ops.aten.addmm.default
+        return CheckpointPolicy.MUST_SAVE if is_matmul else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)
+
+
+class Centred(nn.Module):
+    """Uses running statistics, and then updates them."""
+
+    def __init__(self, update):
+        super().__init__()
+        self.update = update
+        self.register_buffer("mean", torch.zeros(16))
+        self.register_buffer("variance", torch.ones(16))
+
+    def forward(self, x):
+        result = functional.batch_norm(x, self.mean, self.variance, training=False)
+        self.update(self, x.detach().mean(0) + 1)
+        return result
+
+
 class Shifted(nn.Module):
     def __init__(self, width=32):
         super().__init__()
@@ -91,3 +150,12 @@ class Region(Block):
     @torch.compiler.nested_compile_region
     def forward(self, x):
         return x + self.body(x)
+
+
+class Classifier(nn.Module):
+    def __init__(self, layers, classes):
+        super().__init__()
+        self.layers, self.head = layers, nn.Linear(32, classes, bias=False)
+
+    def forward(self, x):
+        return functional.cross_entropy(self.head(self.layers(x)), torch.arange(len(x)))

@@ -42,7 +42,7 @@ class Apply(nn.Module):
 
 
 def attention_with_dropout(x):
-    heads = x.view(2, 2, -1, 16)
+    heads = x.reshape(2, 2, -1, 16)
     return nn.functional.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.3).view_as(x)
 
 
@@ -51,13 +51,13 @@ def dropout_in_a_nested_region(x):
     return nn.functional.dropout(x.sin(), 0.3).cos()
 
 
-RANDOM_FUNCTIONS = [
-    pytest.param(lambda x: x * torch.randn_like(x), id="gaussian noise"),
-    pytest.param(lambda x: x * (torch.rand(x.shape[0], 1) > 0.3), id="stochastic depth"),
-    pytest.param(lambda x: x[torch.randperm(x.shape[0])] * x, id="permutation"),
-    attention_with_dropout,
-    pytest.param(dropout_in_a_nested_region, id="nested region"),
-]
+RANDOM_FUNCTIONS = {
+    "gaussian noise": lambda x: x * torch.randn_like(x),
+    "stochastic depth": lambda x: x * (torch.rand(x.shape[0], 1) > 0.3),
+    "permutation": lambda x: x[torch.randperm(x.shape[0])] * x,
+    "attention": attention_with_dropout,
+    "nested region": dropout_in_a_nested_region,
+}
 
 
 def mlp(between=nn.Identity, linear=lambda: nn.Linear(16, 16), depth=3, **options):

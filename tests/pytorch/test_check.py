@@ -32,6 +32,7 @@ def tiny():
 
 @pytest.mark.filterwarnings("ignore:.*has dynamic shapes")
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_with_ample_memory_inductor_generates_stocks_code_and_only_once(dynamic, monkeypatch):
     with generated_code() as stock:
         expected = measured(*tiny(), "inductor", dynamic=dynamic)

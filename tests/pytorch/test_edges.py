@@ -15,7 +15,15 @@ from torch.utils.checkpoint import (
 import haversack
 from examples.measure import measure_step
 from haversack import HaversackWarning
-from tests.pytorch.steps import BACKENDS, Apply, Block, blocks, gradients, measured
+from tests.pytorch.steps import (
+    BACKENDS,
+    Apply,
+    Block,
+    blocks,
+    gradients,
+    measured,
+    needs_region_budgets,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::haversack.HaversackWarning")
 
@@ -116,3 +124,14 @@ def test_a_budget_beside_a_peak_is_warned_of():
         pytest.warns(HaversackWarning, match=r"budget of 0\.4, and peak takes its place"),
     ):
         gradients(*blocks(depth=1))
+
+
+@needs_region_budgets
+def test_a_regions_budget_beside_a_peak_is_warned_of():
+    def run(layers, x):
+        with torch.autograd.graph.region_activation_memory_budget(0.2):
+            return layers(x).square().mean()
+
+    model, batch = blocks(depth=1)
+    with haversack.register(peak="1GiB"), pytest.warns(HaversackWarning, match=r"budget of 0\.2"):
+        torch.compile(run, backend="aot_eager")(model.layers, batch)

@@ -67,11 +67,14 @@ def test_stock_pytorch_replays_dropout():
         assert error(gradients(*WITH_DROPOUT["aot_eager"]()), expected) > 0.1
 
 
-@pytest.mark.parametrize("function", RANDOM_FUNCTIONS)
+@pytest.mark.parametrize("function", RANDOM_FUNCTIONS.values(), ids=list(RANDOM_FUNCTIONS))
 def test_other_randomness_is_not_replayed(function):
-    expected = gradients(*mlp(lambda: Apply(function)))
+    def job():
+        return mlp(lambda: nn.Sequential(Apply(function), nn.Linear(16, 16)))
+
+    expected = gradients(*job())
     with haversack.register(budget=0) as registration:
-        assert error(gradients(*mlp(lambda: Apply(function))), expected) < ROUNDING
+        assert error(gradients(*job()), expected) < ROUNDING
     assert_recomputes(registration)
 
 
@@ -81,20 +84,25 @@ def test_a_graph_with_no_items_keeps_its_dropout_mask(backend):
         torch.manual_seed(0)
         return Loss(nn.PReLU(), dropout(), nn.Tanh(), nn.Tanh()), torch.randn(256, 16)
 
-    expected = gradients(*elementwise(), backend)
+    with haversack.register(budget=1) as unplanned:
+        expected = gradients(*elementwise(), backend)
     with haversack.register(budget=0) as registration:
         assert error(gradients(*elementwise(), backend), expected) < ROUNDING
-    assert [graph.outcome for graph in registration.graphs] == [Outcome.NO_ITEMS]
+    [graph] = registration.graphs
+    assert graph.outcome is Outcome.NO_ITEMS
+    assert 0 < graph.saved_bytes < unplanned.graphs[0].saved_bytes
 
 
 def test_dropout_is_safe_where_cheap_recomputation_already_fits():
     def noisy():
         return mlp(lambda: Apply(lambda x: (x * torch.rand(x.shape)).softmax(1).erf().softmax(0)))
 
-    expected = gradients(*noisy())
+    with haversack.register(budget=1) as unplanned:
+        expected = gradients(*noisy())
     with haversack.register(budget=0.9) as registration:
         assert error(gradients(*noisy()), expected) < ROUNDING
     assert [graph.outcome for graph in registration.graphs] == [Outcome.ALREADY_FITS]
+    assert registration.graphs[0].saved_bytes < unplanned.graphs[0].saved_bytes
 
 
 @needs_region_budgets
@@ -116,6 +124,7 @@ def test_a_region_budget_wins_and_keeps_gradients(budget):
         assert error(gradients(Region(), batch), expected) < ROUNDING
     [graph] = registration.graphs
     assert (graph.outcome, graph.budget) == (Outcome.SOLVED, budget)
+    assert_recomputes(registration)
 
 
 def test_dropout_inside_the_users_checkpoint_is_still_recomputed():
@@ -130,6 +139,7 @@ def test_dropout_inside_the_users_checkpoint_is_still_recomputed():
     assert error(actual, expected) < ROUNDING
     checkpointed, plain = registration.graphs
     assert checkpointed.pinned_bytes == plain.pinned_bytes / 2
+    assert checkpointed.recomputed_share > 0
 
 
 def test_dynamic_shapes_are_planned_once_and_keep_gradients():
@@ -145,6 +155,7 @@ def test_dynamic_shapes_are_planned_once_and_keep_gradients():
         compiled(batch[:100]).backward()
     assert error(torch.cat([p.grad.flatten() for p in model.parameters()]), expected) < ROUNDING
     assert len(registration.plans) == 1
+    assert_recomputes(registration)
 
 
 def test_a_buffer_that_forward_overwrites_is_not_read_again():
@@ -164,3 +175,4 @@ def test_batch_norm_is_recomputed_although_it_overwrites_buffers():
     with haversack.register(budget=0) as registration:
         assert error(gradients(*mlp(lambda: nn.BatchNorm1d(16))), expected) < ROUNDING
     assert registration.graphs[0].pinned_bytes == 0
+    assert_recomputes(registration)

@@ -96,13 +96,36 @@ def test_nested_regions_are_planned_as_one_graph(backend):
     assert_recomputes(registration)
 
 
-def test_the_memory_inside_a_branch_counts():
-    def branch(x):
-        return torch.cond(x.sum() > -1e9, lambda x: x.repeat(8, 1).sin()[:512] * 1, torch.cos, [x])
+def wide_branch(x):
+    return torch.cond(x.sum() > -1e9, lambda x: x.repeat(8, 1).sin()[:512] * 1, torch.cos, [x])
 
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("function", [wide_branch, kinds.scanned])
+def test_the_memory_inside_a_branch_or_a_loop_counts(function, backend):
     with haversack.register(peak="min") as registration:
-        step = measured(*around(branch))
-    assert step.peak_bytes <= 1.02 * registration.plans[0].peak_bytes
+        step = measured(*around(function), backend, fullgraph=True)
+    [plan] = registration.plans
+    assert step.peak_bytes <= 1.02 * plan.peak_bytes
+    assert_recomputes(registration)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(torch._inductor.config, "auto_chunker"), reason="an older torch")
+def test_a_loss_that_inductor_chunks_is_planned_with_its_graph():
+    def job():
+        model, batch = blocks(depth=6)
+        return kinds.Classifier(model.layers, 2048), batch.repeat(2, 1)
+
+    whole = measured(*job(), "inductor").peak_bytes
+    with torch._inductor.config.patch({"auto_chunker.enable": True}):
+        expected, chunked = gradients(*job(), "inductor"), measured(*job(), "inductor").peak_bytes
+        with haversack.register(peak="min") as registration:
+            assert error(gradients(*job(), "inductor"), expected) < 1e-4
+            lowest = measured(*job(), "inductor").peak_bytes
+    assert lowest < chunked < whole
+    assert lowest == pytest.approx(registration.plans[0].peak_bytes, rel=0.03)
+    assert_recomputes(registration)
 
 
 @pytest.mark.parametrize("limit", [{"budget": 0.2}, {"budget": 0}, {"peak": "70%"}], ids=str)

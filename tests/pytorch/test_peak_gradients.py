@@ -7,16 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import _functional_collectives as collectives
-from torch.nn import functional
 from torch.nn.utils.parametrizations import spectral_norm
 from torch.utils.checkpoint import (
-    CheckpointPolicy,
     checkpoint,
-    create_selective_checkpoint_contexts,
 )
 
 import haversack
 from examples.reference_model import build
+from tests.pytorch.kinds import STRUCTURES, Centred, save_matmuls
 from tests.pytorch.steps import (
     RANDOM_FUNCTIONS,
     ROUNDING,
@@ -28,8 +26,6 @@ from tests.pytorch.steps import (
     gradients,
     mlp,
 )
-
-aten = torch.ops.aten
 
 
 def lowest(server, model, batch, backend="aot_eager", **options):
@@ -43,26 +39,6 @@ def deep(function, **options):
     return mlp(lambda: Apply(function), depth=6, **options)
 
 
-def halves(x):
-    left, right = x.chunk(2, -1)
-    return torch.cat([left * right.sigmoid(), right], -1)
-
-
-def written_in_place(x):
-    y = x.clone()
-    y[:, :4].mul_(x[:, 4:8].cos())
-    return y.relu_()
-
-
-STRUCTURES = {
-    "views": lambda x: x.t().reshape(4, 4, -1).permute(2, 1, 0).flatten(1).sin(),
-    "split": halves,
-    "several results": lambda x: functional.layer_norm(x.cumsum(-1), [16]),
-    "in place": written_in_place,
-    "masks": lambda x: torch.where(x > 0, x, x.exp() - 1).clamp(-0.5, 2),
-}
-
-
 @pytest.mark.filterwarnings("ignore:.*has dynamic shapes")
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "symbolic"])
 @pytest.mark.parametrize("function", STRUCTURES.values(), ids=list(STRUCTURES))
@@ -73,7 +49,7 @@ def test_structures(server, function, dynamic):
 
 
 @pytest.mark.filterwarnings("ignore::haversack.HaversackWarning")
-@pytest.mark.parametrize("function", RANDOM_FUNCTIONS)
+@pytest.mark.parametrize("function", RANDOM_FUNCTIONS.values(), ids=list(RANDOM_FUNCTIONS))
 def test_randomness_is_not_replayed(function):
     expected = gradients(*deep(function))
     with haversack.register(peak="min") as registration:
@@ -124,21 +100,6 @@ def test_an_input_that_the_graph_overwrites_is_not_read_again(limit, needs_gradi
     assert error(actual, step(lambda model: model)) < ROUNDING
 
 
-class Centred(nn.Module):
-    """Uses running statistics, and then updates them."""
-
-    def __init__(self, update):
-        super().__init__()
-        self.update = update
-        self.register_buffer("mean", torch.zeros(16))
-        self.register_buffer("variance", torch.ones(16))
-
-    def forward(self, x):
-        result = functional.batch_norm(x, self.mean, self.variance, training=False)
-        self.update(self, x.detach().mean(0) + 1)
-        return result
-
-
 def assign(module, mean):
     module.mean.data = mean
 
@@ -170,14 +131,6 @@ def test_the_users_checkpoint_is_recomputed_although_memory_is_plentiful():
     with haversack.register(peak="1GiB") as registration:
         assert error(gradients(*job()), expected) < ROUNDING
     assert registration.plans[0].recomputed_share == 0.5
-
-
-def save_matmuls():
-    def policy(_context, operator, *_args, **_kwargs):
-        is_matmul = operator is aten.addmm.default
-        return CheckpointPolicy.MUST_SAVE if is_matmul else CheckpointPolicy.PREFER_RECOMPUTE
-
-    return create_selective_checkpoint_contexts(policy)
 
 
 def test_what_the_user_tags_to_be_saved_is_saved_at_the_lowest_peak(server):

@@ -74,6 +74,7 @@ def test_a_graph_that_needed_no_solver_is_recorded_whole(tmp_path):
     assert content.graph.unplanned_peak_bytes > report.saved_bytes
 
 
+@pytest.mark.slow
 def test_the_compile_cache_hides_no_graph(tmp_path):
     for folder in ("first", "second"):
         with (

@@ -11,6 +11,8 @@ import haversack
 from tests.calls import SMALL, SMALL_SAVED, bytes_stub, channel, dense, endless, request, slow
 from tests.servers import wait_until
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 
 

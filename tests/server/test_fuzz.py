@@ -17,12 +17,15 @@ from haversack.wire.knapsack import SOLVE
 from haversack.wire.peak import PLAN_PEAK
 from tests.calls import bytes_stub, channel
 from tests.servers import Server
-from tests.solver.peak.graphs import columns
+from tests.solver.peak.graphs import columns, priced_columns
+
+pytestmark = pytest.mark.slow
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "1500"))
 SEED = int(os.environ.get("FUZZ_SEED", "0"))
 ODD_INTEGERS = [0, 1, -1, 2**31, 2**32, 2**53 + 1, 2**61, 2**62, 2**63 - 1, -(2**63)]
 ODD_REALS = [0.0, -0.0, 5e-324, 1e-300, 0.1, 1e19, 1e300, 1.7e308, -1.0, math.inf, math.nan]
+AMOUNTS = {"sizes", "flops", "moved_bytes", "scratch_bytes", "costs", "save_costs", "corrections"}
 EXPECTED = {
     StatusCode.OK,
     StatusCode.INVALID_ARGUMENT,
@@ -69,17 +72,19 @@ def knapsack_request(rng):
 
 def graph_request(rng):
     unit = rng.choice([1, 1000, 2**20, 2**42])
-    graph = columns(rng.choice([1, 2, 5, 20, 100]), rng.random(), unit)
+    graph = rng.choice([columns, priced_columns])(
+        rng.choice([1, 2, 5, 20, 100]), rng.random(), unit
+    )
     if rng.random() < 0.3:
-        name = rng.choice(["sizes", "flops", "moved_bytes", "scratch_bytes"])
+        name = rng.choice([name for name in graph if name in AMOUNTS])
         graph[name] = [rng.choice([0, 0, value]) for value in graph[name]]
     if rng.random() < 0.2:
         graph["forward_operations"] = rng.randint(0, len(graph["flops"]))
-        graph["must_save"] = graph["never_save"] = []
+        graph["must_save"] = graph["never_save"] = graph["fused_differently"] = []
     name = rng.choice(list(graph)[1:])
     if graph[name] and rng.random() < 0.4:
-        is_index = name not in ("sizes", "flops", "moved_bytes", "scratch_bytes")
-        odd = [0, 1, 2, len(graph["sizes"]), 2**32 - 1] if is_index else [*ODD_INTEGERS, 2**54]
+        indices = [0, 1, 2, len(graph["sizes"]), 2**32 - 1]
+        odd = [*ODD_INTEGERS, 2**54, -(2**54)] if name in AMOUNTS else indices
         graph[name][rng.randrange(len(graph[name]))] = rng.choice(odd)
     return pb.PlanPeakRequest(
         graph=graph,

@@ -15,6 +15,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from haversack_server.main import command
 from tests.calls import SMALL, channel, endless, request, slow
 
+pytestmark = pytest.mark.slow
+
 Status = health_pb2.HealthCheckResponse
 
 

@@ -112,6 +112,7 @@ def test_probes_need_no_token(secured):
     assert reply.status == health_pb2.HealthCheckResponse.SERVING
 
 
+@pytest.mark.slow
 def test_tokens_rotate_without_a_restart(start_server, tmp_path):
     file = tmp_path / "token"
     file.write_text("old")
@@ -128,6 +129,7 @@ def test_tokens_rotate_without_a_restart(start_server, tmp_path):
         works(server.target, token="old")
 
 
+@pytest.mark.slow
 def test_certificates_rotate_without_a_restart(start_server, tmp_path):
     old, new = Authority(tmp_path, "old"), Authority(tmp_path, "new")
     cert, key = old.issue("solver.test")

@@ -1,12 +1,14 @@
 """Identical requests: one solve while in flight, and the cache afterwards."""
 
 import grpc
+import pytest
 
 from tests.calls import SMALL, dense, endless, request, slow
 
 SOLVES = "haversack_solve_duration_seconds_count"
 
 
+@pytest.mark.slow
 def test_512_identical_requests_cause_one_solve(start_server, connect):
     server = start_server("--threads=1", "--cache-size=0")
     stubs = [connect(server) for _ in range(16)]
@@ -40,6 +42,7 @@ def test_a_shared_solve_stops_only_when_its_last_caller_has_gone(start_server, c
     assert server.metric("haversack_memory_reserved_bytes") == 0
 
 
+@pytest.mark.slow
 def test_a_shared_solve_outlives_the_deadline_of_its_first_caller(start_server, connect):
     server = start_server("--threads=1")
     solve = connect(server)

@@ -1,5 +1,7 @@
 """The benchmark's own machinery, without its peers."""
 
+import pytest
+
 from benchmarks.knapsack import results, worker
 from benchmarks.knapsack.solvers import AUTO, HIRSCHBERG
 from benchmarks.knapsack.tables import TABLES, Data
@@ -7,6 +9,7 @@ from benchmarks.pages import fill_in
 from tests.instances import cases, paper_problem
 
 
+@pytest.mark.slow
 def test_results_reach_the_page_and_cases_past_a_cap_are_named(tmp_path):
     out = tmp_path / "results.jsonl"
     worker.measure("models", AUTO, cases("models")[:2], 60, tmp_path, out)

@@ -16,6 +16,8 @@ from haversack_solver.knapsack.solver import warm_up
 from haversack_solver.peak import solver as peak
 from tests.solver import sweep
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 INT64 = st.integers(-(2**63), 2**63 - 1)
 

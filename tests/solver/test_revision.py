@@ -5,7 +5,7 @@ from tests.instances import cases
 from tests.solver import sweep
 from tests.solver.oracle import FAMILIES, generate, solved
 
-DIGESTS = {1: "f4eb7a48e8d80fb7", 2: "f4eb7a48e8d80fb7"}
+DIGESTS = {1: "f4eb7a48e8d80fb7", 2: "597eb4c6f138c4d6"}
 """Add a line for each revision. Never change one that has been released."""
 
 

@@ -59,20 +59,24 @@ def random_graph(forward_operations, seed, unit=1000, **changes):
     return Graph.of(**columns(forward_operations, seed, unit) | changes)
 
 
-def priced_graph(forward_operations, seed, unit=1000):
+def priced_columns(forward_operations, seed, unit=1000):
     """A random graph with costs of its own, and with all that a compiler's schedule can add."""
     rng = random.Random(-seed)
     plain = columns(forward_operations, seed, unit)
     graph = Graph.of(**plain)
     operations = range(graph.operations)
-    return Graph.of(
-        **plain | {"sizes": [size // unit * unit for size in plain["sizes"]]},
-        costs=[unit * rng.randrange(3000) for _ in operations],
-        save_costs=[unit * rng.choice([0, rng.randrange(300)]) for _ in graph.sizes],
-        fused_differently=[t for t in range(graph.forward_tensors) if rng.random() < 0.2],
-        in_place=[operation for operation in operations if rng.random() < 0.6],
-        corrections=[unit * rng.choice([0, 0, -5, 3]) for _ in operations[1:]] + [0],
-    )
+    return plain | {
+        "sizes": [size // unit * unit for size in plain["sizes"]],
+        "costs": [unit * rng.randrange(3000) for _ in operations],
+        "save_costs": [unit * rng.choice([0, rng.randrange(300)]) for _ in graph.sizes],
+        "fused_differently": [t for t in range(graph.forward_tensors) if rng.random() < 0.2],
+        "in_place": [operation for operation in operations if rng.random() < 0.6],
+        "corrections": [unit * rng.choice([0, 0, -5, 3]) for _ in operations[1:]] + [0],
+    }
+
+
+def priced_graph(forward_operations, seed, unit=1000):
+    return Graph.of(**priced_columns(forward_operations, seed, unit))
 
 
 def planned(graph, peak_bytes, effort=None):
@@ -84,7 +88,7 @@ def planned(graph, peak_bytes, effort=None):
 def plans():
     """A seeded run through the planner, for comparing processes and revisions."""
     for seed in range(6):
-        graph = random_graph(25, seed)
+        graph = (priced_graph if seed % 2 else random_graph)(25, seed)
         lowest = planned(graph, 0, effort=60_000)
         yield lowest.saved, planned(graph, lowest.peak_bytes * 6 // 5, effort=60_000).saved
 

@@ -19,7 +19,7 @@ class Meter(runtime.DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, device: torch.device, inputs: Iterable[Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.live = 0
         self.is_partial = False
         self._device = device

@@ -50,8 +50,9 @@ class Joint:
         """One that may be edited. Its nodes have the same names."""
         module = _make_graph_module(self.module, copy.deepcopy(self.graph))
         twin = dict(zip(self.graph.nodes, module.graph.nodes, strict=True)).__getitem__
-        parts = ([*map(twin, part)] for part in (self.inputs, self.forward, self.backward))
-        return Joint(module, *parts, {*map(twin, self.gradient_nodes)})  # type: ignore[call-arg]
+        parts = self.inputs, self.forward, self.backward
+        inputs, forward, backward = ([*map(twin, part)] for part in parts)
+        return Joint(module, inputs, forward, backward, {*map(twin, self.gradient_nodes)})
 
     def named(self, names: Sequence[str]) -> list[fx.Node]:
         by_name = {node.name: node for node in self.graph.nodes}

@@ -28,7 +28,7 @@ class _Layout(NamedTuple):
 
     def zeros(self) -> Tensor:
         tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
-        tensor.untyped_storage().fill_(0)
+        tensor.untyped_storage().fill_(0)  # type: ignore[attr-defined]
         return tensor
 
 

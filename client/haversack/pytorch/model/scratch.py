@@ -81,7 +81,7 @@ def _on_accelerator(call: Call) -> int:
     )
     groups = heads[-1] // nodes.hint(key.shape[-3])
     shared = groups * (nodes.hint(key.numel()) + nodes.hint(value.numel())) if groups > 1 else 0
-    return 4 * math.prod(heads) * length * (depth + 1) + shared * key.element_size()
+    return int(4 * math.prod(heads) * length * (depth + 1) + shared * key.element_size())
 
 
 def _layout_copies(call: Call, is_cpu: bool) -> int:
