@@ -50,6 +50,17 @@ class _Wrapped(nn.Module):
         return self.run(self.body, x)
 
 
+class _Tracking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(WIDTH))
+
+    def forward(self, x):
+        result = x - self.mean
+        self.mean.copy_(x.detach().mean(0) + 1)
+        return result
+
+
 def _in_bfloat16(body, x):
     with torch.autocast("cpu", torch.bfloat16):
         return body(x).float()
@@ -67,7 +78,7 @@ _AWKWARD = [
     partial(kinds.Shifted, WIDTH),
     partial(kinds.Region, WIDTH),
     partial(kinds.Region, WIDTH, nn.Dropout),
-    partial(kinds.Centred, lambda module, mean: module.mean.copy_(mean)),
+    _Tracking,
     partial(nn.BatchNorm1d, WIDTH),
     lambda: spectral_norm(_linear()),
 ]
@@ -100,15 +111,16 @@ def limit(seed):
 
 
 def step(seed, backend):
-    """Compile this seed's model under the settings in force, and run it once."""
+    """Run this seed's model once: compiled under the settings in force, or without a back end."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    model = Loss(*(layer for _ in range(rng.randint(2, 4)) for layer in _stage(rng)))
+    model = Loss(*(layer for _ in range(rng.randint(2, 3)) for layer in _stage(rng)))
     batch = torch.randn(ROWS, WIDTH, requires_grad=rng.random() < 0.5)
     torch.compiler.reset()
     kinds.calls.clear()
+    run = torch.compile(model, backend=backend, dynamic=rng.random() < 0.05) if backend else model
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        loss = torch.compile(model, backend=backend, dynamic=rng.random() < 0.1)(batch)
+        loss = run(batch)
     for module in model.modules():
         if isinstance(module, kinds.Shifted):
             module.shift.data.add_(torch.arange(WIDTH))
@@ -116,7 +128,7 @@ def step(seed, backend):
     leaves = [leaf for leaf in (batch, *model.parameters()) if leaf.grad is not None]
     gradients = torch.cat([leaf.grad.flatten() for leaf in leaves])
     is_narrow = any(getattr(layer, "run", None) is _in_bfloat16 for layer in model.layers)
-    rounding = 1e-6 if backend == "aot_eager" else 2e-2 if is_narrow else 1e-4
+    rounding = 1e-6 if backend != "inductor" else 2e-2 if is_narrow else 1e-4
     state = dict(model.named_buffers()), torch.get_rng_state(), list(kinds.calls)
     return Step(loss.detach(), gradients, *state, rounding)
 

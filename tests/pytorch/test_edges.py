@@ -15,6 +15,7 @@ from torch.utils.checkpoint import (
 import haversack
 from examples.measure import measure_step
 from haversack import HaversackWarning
+from tests.pytorch import kinds
 from tests.pytorch.steps import (
     BACKENDS,
     Apply,
@@ -135,3 +136,11 @@ def test_a_regions_budget_beside_a_peak_is_warned_of():
     model, batch = blocks(depth=1)
     with haversack.register(peak="1GiB"), pytest.warns(HaversackWarning, match=r"budget of 0\.2"):
         torch.compile(run, backend="aot_eager")(model.layers, batch)
+
+
+def test_a_custom_operator_is_warned_of_unless_there_is_room_for_its_temporaries():
+    block = partial(Block, between=lambda: Apply(kinds.noisy))
+    with haversack.register(peak="1GiB"):
+        gradients(*blocks(block, depth=2))
+    with haversack.register(peak="min"), pytest.warns(HaversackWarning, match="noise.* allocates"):
+        gradients(*blocks(block, depth=2))

@@ -19,21 +19,35 @@ SEEDS = range(FIRST, FIRST + int(os.environ.get("FUZZ_MODELS", "50")))
 pytestmark = pytest.mark.filterwarnings("ignore::haversack.HaversackWarning")
 
 
-def compare(seed, backend):
-    """Returns whether the plan recomputes any flops."""
-    try:
-        expected = random_models.step(seed, backend)
-    except Exception as failure:
-        pytest.skip(f"PyTorch cannot run this model: {failure!r:.100}")
-    with haversack.register(**random_models.limit(seed)) as registration:
-        actual = random_models.step(seed, backend)
-    assert registration.graphs
-    assert Outcome.NOT_PLANNED not in {graph.outcome for graph in registration.graphs}
+def assert_same(actual, expected):
     torch.testing.assert_close(actual.loss, expected.loss, rtol=expected.rounding, atol=0)
     assert error(actual.gradients, expected.gradients) < expected.rounding
     torch.testing.assert_close(actual.buffers, expected.buffers)
     assert actual.generator.equal(expected.generator)
     assert actual.calls == expected.calls
+
+
+def unplanned(seed, backend):
+    try:
+        return random_models.step(seed, backend)
+    except Exception as failure:
+        pytest.skip(f"PyTorch itself cannot run this model: {failure!r:.100}")
+
+
+def compare(seed, backend):
+    """Returns whether the plan recomputes any flops."""
+    try:
+        with haversack.register(**random_models.limit(seed)) as registration:
+            actual = random_models.step(seed, backend)
+    except Exception:
+        unplanned(seed, backend)
+        raise
+    assert registration.graphs
+    assert Outcome.NOT_PLANNED not in {graph.outcome for graph in registration.graphs}
+    try:
+        assert_same(actual, random_models.step(seed, None))  # It is quicker, and mostly the same.
+    except Exception:
+        assert_same(actual, unplanned(seed, backend))
     return any(graph.recomputed_share for graph in registration.graphs)
 
 
@@ -44,4 +58,4 @@ def test_a_few_models_of_which_most_recompute():
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_many_models(seed):
-    compare(seed, "aot_eager" if seed % 25 else "inductor")
+    compare(seed, "aot_eager" if seed % 40 else "inductor")

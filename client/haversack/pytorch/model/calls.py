@@ -30,6 +30,7 @@ _MATMULS = {
 }
 # Those whose weights are packed, so that only the left matrix and the result have plain shapes.
 _PACKED_MATMULS = ("_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu", "_weight_int8pack_mm")
+_LIBRARIES = ("inductor", "_inductor_test", "mkldnn", "onednn", "quantized", "quantized_decomposed")
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,15 @@ class Call:
         if type(self.operator).__name__ in ("JITFunction", "function") and not self.args:
             return False
         return getattr(self.operator, "namespace", "aten") in ("aten", "prims", "higher_order")
+
+    @property
+    def is_torchs_own(self) -> bool:
+        """Built in, or from one of its libraries, whose operators declare what they do."""
+        return self.is_builtin or getattr(self.operator, "namespace", None) in _LIBRARIES
+
+    @property
+    def is_collective(self) -> bool:
+        return "c10d" in getattr(self.operator, "namespace", "")
 
     @property
     def is_attention(self) -> bool:

@@ -21,8 +21,6 @@ _RECOMPUTE_TAGS = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECO
 # The last two stand for `x.data = y`, in older and in newer releases of torch.
 _WRITES = {"aten.copy_.default", "aten.set_.source_Tensor", "aten.shallow_copy_data_.default"}
 _CHANCES = ("dropout_p", "dropout", "p_dropout")
-# Namespaces of torch's own, whose operators declare what they do.
-_TRUSTED = ("inductor", "_inductor_test", "mkldnn", "onednn", "quantized", "quantized_decomposed")
 
 
 def is_view(node: fx.Node) -> bool:
@@ -87,7 +85,7 @@ def _inner_nodes(node: fx.Node) -> list[fx.Node]:
 
 def _is_undeclared(call: Call) -> bool:
     """A kernel of the user's may draw random numbers or keep state, unless it says what it does."""
-    if call.is_builtin or getattr(call.operator, "namespace", None) in _TRUSTED:
+    if call.is_torchs_own:
         return False
     declares = call.formula or _declares_chance(call) or _has_tag(call, torch.Tag.pointwise)
     return not declares

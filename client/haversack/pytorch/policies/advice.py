@@ -8,7 +8,9 @@ import numpy as np
 
 from haversack.pytorch.compat import nodes, runtime
 from haversack.pytorch.compat.partition import Partition
+from haversack.pytorch.model.calls import Call
 from haversack.pytorch.model.description import Description, is_opaque
+from haversack.pytorch.model.scratch import allocated_bytes
 from haversack.pytorch.policies.candidates import Candidate, Candidates
 from haversack.sizes import format_size
 from haversack_solver.peak.problem import GraphProblem
@@ -21,7 +23,9 @@ _NOTICEABLE_BYTES = 1 << 20
 _WORTH_NAMING = 2
 
 
-def doubts(partition: Partition, candidates: Candidates, chosen: Candidate) -> list[str]:
+def doubts(
+    partition: Partition, candidates: Candidates, chosen: Candidate, limit: int
+) -> list[str]:
     description = candidates.description
     unseen = description.operations if chosen.schedule is None or chosen.schedule.is_partial else ()
     warnings = []
@@ -34,6 +38,9 @@ def doubts(partition: Partition, candidates: Candidates, chosen: Candidate) -> l
     ):
         if node := next(found, None):
             warnings.append(f": the peak could not be enforced, as {node.name} {cause}")
+    room = max(limit - chosen.peak_bytes, 0)
+    if call := next((c for c in map(Call.at, description.operations) if _may_take(c, room)), None):
+        warnings.append(f" may pass its peak: what {call.operator} allocates inside cannot be seen")
     if any(map(nodes.has_symbolic_size, partition.joint.inputs)):
         warnings.append(
             " has dynamic shapes: the peak holds for the sizes of this call, and larger inputs "
@@ -44,6 +51,14 @@ def doubts(partition: Partition, candidates: Candidates, chosen: Candidate) -> l
     if partition.budget < 1:
         warnings.append(f" has a budget of {partition.budget:g}, and peak takes its place")
     return warnings
+
+
+def _may_take(call: Call, room: int) -> bool:
+    """Whether it is a custom operator, whose temporaries might not fit. To try it is unsafe."""
+    is_custom = nodes.is_operator(call.operator) and not call.is_torchs_own
+    if not is_custom or call.is_collective:
+        return False
+    return 2 * sum(map(allocated_bytes, call.operands)) > room
 
 
 def obstacles(description: Description, lowest: Callable[[GraphProblem], int]) -> str:

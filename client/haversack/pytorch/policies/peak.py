@@ -61,7 +61,7 @@ class PeakPolicy:
         chosen = self._chosen = self._agreed(candidates, self._best(candidates, limit), limit)
         self.saved, self.problem = chosen.names, chosen.problem
         plan = self._plan(candidates, chosen, limit)
-        warnings = advice.doubts(self._partition, candidates, chosen)
+        warnings = advice.doubts(self._partition, candidates, chosen, limit)
         if not plan.fits:
             warning = (
                 f" cannot reach a peak of {format_size(limit)}: the lowest found is "
