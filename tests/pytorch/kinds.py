@@ -81,6 +81,10 @@ def selected(x):
     return x.index_add(0, rows, x[rows].sin())
 
 
+def wavy(x):
+    return x.sin().cos()
+
+
 def branched(x):
     return torch.cond(x.detach().sum() > 0, torch.sin, lambda x: functional.dropout(x.cos()), [x])
 

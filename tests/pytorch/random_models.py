@@ -75,7 +75,7 @@ _AWKWARD = [
     *_of(kinds.dropped_in_place, kinds.noisy, kinds.observed),
     *_of(kinds.routed, kinds.ranked, kinds.winner, kinds.selected),
     *_of(kinds.branched, kinds.scanned, _broken),
-    partial(kinds.Shifted, WIDTH),
+    lambda: nn.Sequential(kinds.Shifted(WIDTH), _linear()),  # Or PyTorch reads it again itself.
     partial(kinds.Region, WIDTH),
     partial(kinds.Region, WIDTH, nn.Dropout),
     _Tracking,

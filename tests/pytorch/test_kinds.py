@@ -96,6 +96,17 @@ def test_nested_regions_are_planned_as_one_graph(backend):
     assert_recomputes(registration)
 
 
+@pytest.mark.slow
+@limits
+def test_what_a_region_saves_of_its_input_is_not_overwritten(limit):
+    def job():
+        return around(torch.compiler.nested_compile_region(kinds.wavy))
+
+    with haversack.register(**limit) as registration:
+        assert error(gradients(*job(), "inductor"), gradients(*job(), None)) < 1e-4
+    assert_recomputes(registration)
+
+
 def wide_branch(x):
     return torch.cond(x.sum() > -1e9, lambda x: x.repeat(8, 1).sin()[:512] * 1, torch.cos, [x])
 

@@ -29,7 +29,9 @@ def assert_same(actual, expected):
 
 def unplanned(seed, backend):
     try:
-        return random_models.step(seed, backend)
+        # With it, inductor can overwrite what a nested region has saved.
+        with torch._inductor.config.patch(allow_buffer_reuse=False):
+            return random_models.step(seed, backend)
     except Exception as failure:
         pytest.skip(f"PyTorch itself cannot run this model: {failure!r:.100}")
 

@@ -92,6 +92,10 @@ class BudgetPolicy:
         return Choice(report, _pins_over_budget(report) + self._peak_far_above(report))
 
     def apply(self) -> list[fx.Node]:
+        # A region saves an input by returning it, and inductor may then reuse that input's buffer.
+        has_regions = any(str(node.target) == "invoke_subgraph" for node in self._joint.forward)
+        if has_regions and self._partition.budget < 1:
+            self._compilation.adopt(self._compilation.trial(is_planned=True))
         return buffers.copied(self._joint, self._joint.named(self.saved), self._buffers)
 
     def knapsack(self) -> Knapsack | None:
