@@ -91,7 +91,7 @@ def branched(x):
 
 def scanned(x):
     def step(state, rows):
-        state = (state + rows).tanh()
+        state = state / 2 + 3 * rows.tanh()
         return state, 2 * state
 
     parts = x.reshape(4, -1, x.shape[-1])

@@ -35,12 +35,13 @@ def around(function):
 @limits
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("function", [kinds.dropped_in_place, kinds.noisy, kinds.observed])
-def test_an_operator_of_the_users_runs_once(function, backend, limit):
+def test_an_operator_of_the_users_runs_once(function, backend, limit, recwarn):
     expected = gradients(*around(function), backend)
     kinds.calls.clear()
     with haversack.register(**limit) as registration:
         assert error(gradients(*around(function), backend), expected) < 1e-4
     assert len(kinds.calls) == 4
+    assert not [each for each in recwarn if "could not be checked" in str(each.message)]
     assert_recomputes(registration)
 
 
@@ -68,7 +69,7 @@ def test_a_discrete_choice_is_made_once(function, operator, limit):
 @pytest.mark.parametrize("through_data", [False, True])
 def test_a_buffer_may_be_updated_before_the_backward_pass(through_data, backend, limit):
     def step(compiler):
-        model, batch = blocks(lambda: nn.Sequential(kinds.Shifted(), Block()))
+        model, batch = blocks(lambda: nn.Sequential(kinds.Shifted(), nn.Linear(32, 32), Block()))
         loss = compiler(model)(batch)
         for buffer in model.buffers():
             (buffer.data if through_data else buffer).add_(torch.arange(32.0))

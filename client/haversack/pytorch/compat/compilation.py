@@ -79,7 +79,8 @@ class Compilation:
             return halves
         metadata = self._state.fw_metadata
         if metadata.tokens or metadata.num_backward_tokens:
-            unlift_tokens(halves.forward, metadata, self._state.aot_config, halves.backward)
+            spare = copy.copy(metadata)  # It loses its tokens too.
+            unlift_tokens(halves.forward, spare, self._state.aot_config, halves.backward)
         return halves._replace(results=halves.results - len(metadata.tokens))
 
     @contextmanager
