@@ -9,7 +9,7 @@ def fill_in(page: Path, tables: Mapping[str, str]) -> None:
     """Replace what lies between each `<!-- name -->` and the next `<!-- end -->`, unless empty."""
 
     def replace(found: re.Match[str]) -> str:
-        table = tables[found[1]]
+        table = tables.get(found[1])
         return f"<!-- {found[1]} -->\n{table}\n<!-- end -->" if table else found[0]
 
     page.write_text(re.sub(r"(?s)<!-- ([\w-]+) -->.*?<!-- end -->", replace, page.read_text()))

@@ -3,7 +3,7 @@
 PEERS ?= .tools/bench
 DRY ?= .tools/dry
 
-.PHONY: bench bench-report bench-peak bench-peak-report test-dry
+.PHONY: bench bench-report bench-peak bench-peak-report bench-planner test-dry
 
 $(PEERS)/ready: requirements/bench.txt | setup
 	rm -rf $(PEERS)
@@ -34,3 +34,6 @@ bench-peak: setup $(DRY)/ready
 
 bench-peak-report: setup
 	$(BIN)/python -m benchmarks.peak report
+
+bench-planner: setup
+	$(BIN)/python -m benchmarks.planner $(GRAPHS)

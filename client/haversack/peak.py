@@ -1,4 +1,4 @@
-"""The forms in which a user asks for a peak."""
+"""The forms in which a user asks for a peak, and the words for what is proven about it."""
 
 import numbers
 import re
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from haversack.sizes import parse_size
+from haversack_solver.peak.plan import GraphPlan
 
 _FORMS = 'peak takes bytes, a size like "20GiB", a share like "40%", or "min"'
 _PERCENT = re.compile(r"(\d{1,3}(?:\.\d{0,20})?|\.\d{1,20})\s*%", re.ASCII)
@@ -49,3 +50,17 @@ class Peak:
     def in_bytes(self, unplanned_bytes: int) -> int:
         """The bytes to ask the planner for, given the peak without a budget. 0 is the lowest."""
         return self.size if self.share is None else max(int(self.share * unplanned_bytes), 1)
+
+
+def quality(plan: GraphPlan) -> list[str]:
+    """One phrase, or none where the bound says too little."""
+    if plan.cost > 2 * plan.lower_bound:
+        return []
+    tenths = -(-1000 * (plan.cost - plan.lower_bound) // max(plan.lower_bound, 1))
+    return [f"within {tenths / 10:g}% of the best possible" if tenths else "the best possible"]
+
+
+def certainty(out_of_reach: bool) -> str:
+    return (
+        "It is proven that no plan fits" if out_of_reach else "It is not proven that no plan fits"
+    )

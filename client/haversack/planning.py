@@ -60,16 +60,16 @@ class Planner:
 
     def solve(self, problem: Problem) -> tuple[Plan, str]:
         """The plan, and where it was solved."""
-        return self._ask(SOLVE, problem)
+        return self.ask(SOLVE, problem)
 
     def plan_peak(self, problem: GraphProblem) -> tuple[Selection, str]:
-        return self._ask(PLAN_PEAK, problem)
+        return self.ask(PLAN_PEAK, problem)
 
     def close(self) -> None:
         if self._connection is not None:
             self._connection.channel.close()
 
-    def _ask(self, rpc: Rpc[ProblemT, PlanT], problem: ProblemT) -> tuple[PlanT, str]:
+    def ask(self, rpc: Rpc[ProblemT, PlanT], problem: ProblemT) -> tuple[PlanT, str]:
         if self._connection is not None and time.monotonic() >= self._paused_until:
             try:
                 plan = self._connection.ask(rpc, problem, self._timeout, self._revision)

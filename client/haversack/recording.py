@@ -13,12 +13,14 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from haversack_solver.errors import InvalidProblem
+from haversack.sizes import format_size
+from haversack_solver.errors import InvalidProblem, LimitExceeded
 from haversack_solver.knapsack.problem import Problem
 from haversack_solver.peak.problem import COLUMNS, Graph
 
 FORMAT = "haversack-recording"
 VERSION = 1
+MAX_FILE_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class RecordedGraph:
     """What the job saved in the end, whoever chose it."""
     default_saved: Sequence[int] | None = None
     """What PyTorch saves without a budget. Older recordings lack it."""
+    start: Sequence[int] | None = None
+    """The earlier plan that the job's own started from."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,23 @@ def _document(recording: Recording) -> dict[str, Any]:
         document["graph"]["forward_operations"] = arrays["forward_operations"]
         document["graph"].update({name: arrays[name].tolist() for name in COLUMNS})
     return document
+
+
+def load(path: Path) -> Recording:
+    """Raises `OSError`, or `InvalidProblem` or `LimitExceeded` with the file's name."""
+    with path.open("rb") as file:
+        content = file.read(MAX_FILE_BYTES + 1)
+    try:
+        if len(content) > MAX_FILE_BYTES:
+            raise LimitExceeded(f"the file is past the limit of {format_size(MAX_FILE_BYTES)}")
+        document = json.loads(content)
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise InvalidProblem("this is not a recording: make one with `haversack run --record`")
+        return parse(document)
+    except (InvalidProblem, LimitExceeded) as error:
+        raise type(error)(f"{path}: {error}") from None
+    except (RecursionError, ValueError) as error:
+        raise InvalidProblem(f"{path}: this is not valid JSON: {error}") from None
 
 
 def parse(document: dict[str, Any]) -> Recording:
@@ -147,6 +168,7 @@ def _parse_graph(section: dict[str, Any]) -> RecordedGraph:
         _optional_count(section, "peak_bytes"),
         _indices(section, "saved", graph.forward_tensors),
         _optional_indices(section, "default_saved", graph.forward_tensors),
+        _optional_indices(section, "start", graph.forward_tensors),
     )
 
 

@@ -150,6 +150,12 @@ def solves() -> list[Panel]:
             },
         ),
         lines(
+            "Gap to the best possible",
+            "The most that a better plan could gain, as a share. 0 is a plan that is proven best.",
+            "percentunit",
+            percentiles("haversack_plan_gap_ratio", "method"),
+        ),
+        lines(
             "Cache hits",
             "Requests per second that came from the cache, joined a running solve, or did neither.",
             "reqps",

@@ -23,12 +23,13 @@ from haversack_server.answer import Answer
 from haversack_server.lane import Lane
 from haversack_solver import REVISION
 from haversack_solver.knapsack.problem import METHODS
-from haversack_solver.peak.problem import METHOD
+from haversack_solver.peak.problem import FRONTIER, METHOD
 
 _SECONDS = [float(f"{digit}e{power}") for power in range(-4, 3) for digit in (1, 2.5, 5)] + [1000]
 _BYTES = [2**power for power in range(14, 41)]
 _SIZES = [digit * 10**power for power in range(1, 7) for digit in (1, 3)]
-_METHODS = (*METHODS, METHOD)
+_METHODS = (*METHODS, METHOD, FRONTIER)
+_GAPS = [0, 0.001, 0.003, 0.01, 0.02, 0.03, 0.05, 0.1, 0.2, 0.5, 1]
 _GRPC_LABELS = ("grpc_type", "grpc_service", "grpc_method")
 
 
@@ -102,6 +103,7 @@ class Metrics:
             self._histogram("solve_duration_seconds", "Time solving.", _SECONDS, "method"),
             self._histogram("solve_peak_memory_bytes", "Peak memory of a solve.", _BYTES, "method"),
             self._histogram("problem_items", "Items or operations solved.", _SIZES, "method"),
+            self._histogram("plan_gap_ratio", "Distance from the bound.", _GAPS, "method"),
         )
         unproven = self._counter("unproven_plans", "Plans short of their goal.", "method")
         self._solves = {m: [family.labels(m) for family in families_by_method] for m in _METHODS}
@@ -116,10 +118,11 @@ class Metrics:
         return self._wait.labels(name).observe
 
     def solved(self, answer: Answer) -> None:
-        seconds, peak, size = self._solves[answer.stats.method]
+        seconds, peak, size, gap = self._solves[answer.stats.method]
         seconds.observe(answer.stats.seconds)
         peak.observe(answer.stats.peak_bytes)
         size.observe(answer.size)
+        gap.observe(answer.gap)
         if answer.unproven:
             self._unproven[answer.stats.method].inc()
 

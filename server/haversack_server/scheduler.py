@@ -80,7 +80,8 @@ class Scheduler:
     async def solve(self, rpc: Rpc[Any, Any], problem: object, footprint: Footprint) -> Answer:
         def work(workspace: Workspace) -> Answer:
             plan = rpc.solver.solve(problem, workspace)
-            return Answer(rpc.encode_reply(plan), rpc.size(problem), rpc.unproven(plan), plan.stats)
+            facts = rpc.size(problem), rpc.unproven(plan), rpc.gap(plan)
+            return Answer(rpc.encode_reply(plan), *facts, plan.stats)
 
         try:
             answer = await self._climb(work, footprint)

@@ -18,7 +18,7 @@ from grpc import StatusCode
 from haversack.errors import Unavailable
 from haversack.wire import rpc as wire
 from haversack.wire.knapsack import SOLVE
-from haversack.wire.peak import PLAN_PEAK
+from haversack.wire.peak import PLAN_FRONTIER, PLAN_PEAK
 from haversack.wire.rpc import Rpc
 from haversack.wire.status import code_of
 from haversack_server.answer import Answer
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     Context = grpc.aio.ServicerContext[bytes, bytes]
     Respond = Callable[[Scheduler, dict[str, str], Context], Awaitable["_Response"]]
 
-RPCS: tuple[Rpc[Any, Any], ...] = (SOLVE, PLAN_PEAK)
+RPCS: tuple[Rpc[Any, Any], ...] = (SOLVE, PLAN_PEAK, PLAN_FRONTIER)
 T = TypeVar("T")
 _Response = tuple[bytes, dict[str, object]]
 """A reply, and what the log says about it."""

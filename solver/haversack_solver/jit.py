@@ -1,4 +1,4 @@
-"""How this package uses Numba: two decorators, record types and 128-bit comparison.
+"""How this package uses Numba: three decorators, record types and 128-bit comparison.
 
 Compiled code cannot allocate, so all its memory comes from a workspace. It cannot be interrupted
 either, so a kernel does a bounded amount of work and returns to Python, which checks for
@@ -47,6 +47,11 @@ def helper(function: F) -> F:
     return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
+def inlined(function: F) -> F:
+    """A helper that is copied into its callers. A call would copy all the arrays of a state."""
+    return cast(F, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+
+
 def record(**fields: type[np.generic]) -> np.dtype[Any]:
     """A structured type. Kernels read its fields as attributes, and Python by subscript."""
     # Uncompiled kernels need np.record for the attributes. It is much slower to pass around.
@@ -56,7 +61,8 @@ def record(**fields: type[np.generic]) -> np.dtype[Any]:
 
 @functools.cache
 def _digest(folder: Path) -> str:
-    sources = [Path(__file__), *sorted(folder.glob("*.py"))]
+    """Of this package, and of a folder outside it."""
+    sources = sorted({*Path(__file__).parent.rglob("*.py"), *folder.glob("*.py")})
     text = b"".join(path.read_bytes() for path in sources if path.is_file())
     return hashlib.sha256(text).hexdigest()[:12]
 

@@ -10,7 +10,7 @@ QUICK = "--effort=3000000"
 
 
 def test_a_graph_runs_from_its_lowest_peak_to_no_recomputation(remote):
-    curve = parsed("curve", UNDER_BUDGET, QUICK, remote)
+    curve = parsed("curve", UNDER_BUDGET, remote)
     points = curve["points"]
     assert curve["axis"] == "peak"
     assert len(points) > 5
@@ -22,9 +22,10 @@ def test_a_graph_runs_from_its_lowest_peak_to_no_recomputation(remote):
     assert points[-1]["memory"] <= unplanned
     assert points[-1]["recomputed_share"] == 0
 
-    plan = parsed("solve", UNDER_BUDGET, "--peak", curve["knee"]["setting"], QUICK, remote)
-    assert plan["peak_bytes"] == curve["knee"]["memory"]
-    assert plan["recomputed_share"] == curve["knee"]["recomputed_share"]
+    plan = parsed("solve", UNDER_BUDGET, "--peak", curve["knee"]["setting"], remote)
+    assert plan["peak_bytes"] == pytest.approx(curve["knee"]["memory"], rel=0.02)
+    assert plan["recomputed_share"] == pytest.approx(curve["knee"]["recomputed_share"], rel=0.02)
+    assert 0.8 * plan["cost"] < plan["lower_bound"] <= plan["cost"]
 
 
 def test_the_table_and_the_picture_mark_the_knee(write, tmp_path):

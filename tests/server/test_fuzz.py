@@ -14,7 +14,7 @@ from grpc import StatusCode
 
 from haversack.v1 import solver_pb2 as pb
 from haversack.wire.knapsack import SOLVE
-from haversack.wire.peak import PLAN_PEAK
+from haversack.wire.peak import PLAN_FRONTIER, PLAN_PEAK
 from tests.calls import bytes_stub, channel
 from tests.servers import Server
 from tests.solver.peak.graphs import columns, priced_columns
@@ -25,6 +25,7 @@ ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "1500"))
 SEED = int(os.environ.get("FUZZ_SEED", "0"))
 ODD_INTEGERS = [0, 1, -1, 2**31, 2**32, 2**53 + 1, 2**61, 2**62, 2**63 - 1, -(2**63)]
 ODD_REALS = [0.0, -0.0, 5e-324, 1e-300, 0.1, 1e19, 1e300, 1.7e308, -1.0, math.inf, math.nan]
+UNITS = [1, 1000, 2**20, 2**42]
 AMOUNTS = {"sizes", "flops", "moved_bytes", "scratch_bytes", "costs", "save_costs", "corrections"}
 EXPECTED = {
     StatusCode.OK,
@@ -70,8 +71,7 @@ def knapsack_request(rng):
     ).SerializeToString()
 
 
-def graph_request(rng):
-    unit = rng.choice([1, 1000, 2**20, 2**42])
+def odd_graph(rng, unit):
     graph = rng.choice([columns, priced_columns])(
         rng.choice([1, 2, 5, 20, 100]), rng.random(), unit
     )
@@ -86,10 +86,21 @@ def graph_request(rng):
         indices = [0, 1, 2, len(graph["sizes"]), 2**32 - 1]
         odd = [*ODD_INTEGERS, 2**54, -(2**54)] if name in AMOUNTS else indices
         graph[name][rng.randrange(len(graph[name]))] = rng.choice(odd)
+    return graph
+
+
+def frontier_request(rng):
+    graph = odd_graph(rng, rng.choice(UNITS))
+    return pb.PlanFrontierRequest(graph=graph, effort=rng.choice([0, 30_000])).SerializeToString()
+
+
+def graph_request(rng):
+    unit = rng.choice(UNITS)
     return pb.PlanPeakRequest(
-        graph=graph,
+        graph=odd_graph(rng, unit),
+        start=sorted(rng.sample(range(4), rng.choice([0, 0, 0, 1, 2]))),
         peak_bytes=rng.choice([0, unit * rng.randrange(300), rng.choice(ODD_INTEGERS)]),
-        effort=rng.choice([0, 100, 10_000, 100_000]),
+        effort=rng.choice([0, 100, 10_000, 100_000, 1_000_000]),
     ).SerializeToString()
 
 
@@ -112,8 +123,8 @@ def server(pytestconfig):
 
 @pytest.mark.parametrize(
     ("rpc", "generate"),
-    [(SOLVE, knapsack_request), (PLAN_PEAK, graph_request)],
-    ids=["knapsack", "peak"],
+    [(SOLVE, knapsack_request), (PLAN_PEAK, graph_request), (PLAN_FRONTIER, frontier_request)],
+    ids=["knapsack", "peak", "frontier"],
 )
 def test_no_request_crashes_hangs_or_gets_a_bad_plan(server, rpc, generate):
     rng, seen = random.Random(SEED), collections.Counter()

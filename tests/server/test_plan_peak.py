@@ -1,4 +1,4 @@
-"""`PlanPeak` gets the cache, the limits, the cancellation and the metrics that `Solve` gets."""
+"""The graph RPCs get the cache, the limits, the cancellation and the metrics that `Solve` gets."""
 
 import grpc
 import pytest
@@ -8,16 +8,29 @@ from haversack import HaversackWarning
 from haversack.planning import Planner
 from haversack.v1 import solver_pb2 as pb
 from haversack.v1.solver_pb2_grpc import SolverServiceStub
+from haversack.wire.peak import PLAN_FRONTIER
 from haversack_solver import REVISION
-from haversack_solver.peak.problem import GraphProblem
+from haversack_solver.peak.problem import FrontierProblem, GraphProblem
 from tests.calls import channel
 from tests.solver.peak.graphs import columns, random_graph
 
 
 @pytest.fixture
-def plan_peak(server):
+def stub(server):
     with channel(server) as connection:
-        yield SolverServiceStub(connection).PlanPeak
+        yield SolverServiceStub(connection)
+
+
+@pytest.fixture(params=["peak", "frontier"])
+def method(request):
+    return request.param
+
+
+@pytest.fixture
+def call(stub, method):
+    """Starts a call of one RPC or the other."""
+    name = f"Plan{method.title()}"
+    return lambda **fields: getattr(stub, name).future(getattr(pb, f"{name}Request")(**fields))
 
 
 @pytest.mark.parametrize("limit", [0, 1, 400_000, 10**30])
@@ -28,21 +41,28 @@ def test_the_server_and_this_process_make_the_same_plan(server, limit):
     assert remote == Planner(None).plan_peak(problem)[0]
 
 
-def test_a_repeated_graph_is_solved_once_and_counted(server, plan_peak):
+def test_the_server_and_this_process_make_the_same_frontier(server):
+    problem = FrontierProblem.of(random_graph(40, 0), effort=300_000)
+    remote, _ = Planner(server.target, on_error="raise").ask(PLAN_FRONTIER, problem)
+    assert len(remote.points) > 5
+    assert remote == Planner(None).ask(PLAN_FRONTIER, problem)[0]
+
+
+def test_a_repeated_graph_is_solved_once_and_counted(server, call, method):
     def solves():
-        return server.metric("haversack_solve_duration_seconds_count", method="peak")
+        return server.metric("haversack_plan_gap_ratio_count", method=method)
 
     before = solves()
-    request = pb.PlanPeakRequest(graph=columns(30, 1), effort=12_345)
-    assert plan_peak(request) == plan_peak(request)
+    request = {"graph": columns(30, 1), "effort": 12_345}
+    assert call(**request).result() == call(**request).result()
     assert solves() == before + 1
-    assert server.metric("haversack_solve_peak_memory_bytes_sum", method="peak") > 0
+    assert server.metric("haversack_solve_peak_memory_bytes_sum", method=method) > 0
 
 
-def test_a_cancelled_plan_stops_and_frees_its_memory(server, plan_peak):
-    call = plan_peak.future(pb.PlanPeakRequest(graph=columns(500, 2), effort=10**12))
+def test_a_cancelled_plan_stops_and_frees_its_memory(server, call):
+    running = call(graph=columns(500, 2), effort=10**12)
     server.await_metric("haversack_solves_running", 1)
-    call.cancel()
+    running.cancel()
     server.await_metric("haversack_solves_running", 0)
     server.await_metric("haversack_memory_reserved_bytes", 0)
 
@@ -55,17 +75,24 @@ def test_a_cancelled_plan_stops_and_frees_its_memory(server, plan_peak):
             StatusCode.INVALID_ARGUMENT,
             "cycle",
         ),
-        ({"peak_bytes": -1}, StatusCode.INVALID_ARGUMENT, "peak_bytes"),
         ({"graph": {"flops": [0] * 200_001}}, StatusCode.RESOURCE_EXHAUSTED, "flops"),
         ({"effort": 10**13}, StatusCode.RESOURCE_EXHAUSTED, "effort"),
         ({"required_revision": REVISION + 1}, StatusCode.FAILED_PRECONDITION, "revision"),
     ],
 )
-def test_a_bad_request_is_named(plan_peak, fields, code, message):
+def test_a_bad_request_is_named(call, fields, code, message):
     with pytest.raises(grpc.RpcError) as caught:
-        plan_peak(pb.PlanPeakRequest(**fields))
+        call(**fields).result()
     assert caught.value.code() == code
     assert message in caught.value.details()
+
+
+@pytest.mark.parametrize("fields", [{"peak_bytes": -1}, {"start": [999]}, {"start": [1, 1]}])
+def test_a_bad_limit_or_start_is_named(stub, fields):
+    with pytest.raises(grpc.RpcError) as caught:
+        stub.PlanPeak(pb.PlanPeakRequest(graph=columns(5, 0), **fields))
+    assert caught.value.code() == StatusCode.INVALID_ARGUMENT
+    assert next(iter(fields)) in caught.value.details()
 
 
 def test_a_plan_that_understates_its_peak_is_replaced(start_server):

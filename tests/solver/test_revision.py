@@ -1,11 +1,18 @@
 """Plans must not change unless `REVISION` does: ranks that disagree can hang a job."""
 
+from hashlib import sha256
+
+from benchmarks.planner.graphs import full_size
 from haversack_solver import REVISION
+from haversack_solver.peak.problem import GraphProblem
+from haversack_solver.peak.solver import solve
+from haversack_solver.workspace import Workspace
 from tests.instances import cases
 from tests.solver import sweep
 from tests.solver.oracle import FAMILIES, generate, solved
 
-DIGESTS = {1: "f4eb7a48e8d80fb7", 2: "597eb4c6f138c4d6"}
+DIGESTS = {1: "f4eb7a48e8d80fb7", 2: "e34fd5a1b86ec467"}
+FULL_SIZE_DIGESTS = {2: "1685fc10bb1f6512"}
 """Add a line for each revision. Never change one that has been released."""
 
 
@@ -24,3 +31,10 @@ def test_plans_change_only_with_the_revision_and_never_with_the_threads():
     for threads in (1, 2):
         digest = sweep.digest_of(plans(threads))
         assert digest == DIGESTS[REVISION], f"plans changed: raise REVISION, and add {digest}"
+
+
+def test_a_full_size_graphs_plans_at_the_default_effort_change_only_with_the_revision():
+    graph = full_size("resnet-50")
+    answers = [solve(GraphProblem.of(graph, peak), Workspace()) for peak in (0, 4 * 10**9)]
+    digest = sha256(repr([(a.saved, a.lower_bound) for a in answers]).encode()).hexdigest()[:16]
+    assert digest == FULL_SIZE_DIGESTS[REVISION], f"plans changed: raise REVISION, and add {digest}"

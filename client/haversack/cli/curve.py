@@ -40,11 +40,12 @@ def curve(
         source = files.read(file, graph)
     solver = Solver(target, effort, source.recording)
     recorded = source.recording.graph
-    with output.progress("Solving", frontier.POINTS) as step:
-        if recorded is None:
+    if recorded is None:
+        with output.progress("Solving", frontier.POINTS) as step:
             points = frontier.of_knapsack(source, solver, step)
-        else:
-            points = frontier.of_graph(recorded, solver, step)
+    else:
+        with output.progress("Planning"):
+            points = frontier.of_graph(solver.graph)
     knee = frontier.knee(points)
 
     if as_json:

@@ -12,12 +12,10 @@ from typing import Any
 from haversack import recording
 from haversack.cli import artifact, spreadsheet
 from haversack.cli.source import Source
-from haversack.recording import Recording
+from haversack.recording import MAX_FILE_BYTES, Recording
 from haversack.sizes import format_size
 from haversack_solver.errors import InvalidProblem, LimitExceeded
 from haversack_solver.knapsack.problem import MAX_TOTAL
-
-MAX_FILE_BYTES = 256 << 20
 
 # UTF-32 comes first, because its little-endian mark starts with that of UTF-16.
 _MARKS = {

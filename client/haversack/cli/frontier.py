@@ -7,8 +7,9 @@ from fractions import Fraction
 
 from haversack.cli.solver import Solver
 from haversack.cli.source import Source
-from haversack.recording import RecordedGraph
+from haversack.recorded import RecordedPlanner
 from haversack.sizes import format_size, parse_size
+from haversack_solver.peak.plan import DEFAULT
 
 POINTS = 21
 # A curve that sags less than this below its chord, as a share of its height, is a straight line.
@@ -24,24 +25,36 @@ class Point:
     recomputed_share: float
 
 
-def of_graph(recorded: RecordedGraph, solver: Solver, step: Callable[[], None]) -> list[Point]:
+def of_graph(planner: RecordedPlanner) -> list[Point]:
     """From the lowest peak to the peak without a budget."""
+    recorded, plans = planner.recorded, planner.frontier()
+    unplanned = recorded.unplanned_peak_bytes
+    if recorded.default_saved is not None:
+        plans = [
+            *(plan for plan in plans if plan.peak_bytes < unplanned),
+            planner.plan(unplanned)[0],
+        ]
+    # Some plans of a frontier are there only because they save less.
+    cheapest = plans[:1]
+    for plan in plans[1:]:
+        is_better = plan.cost < cheapest[-1].cost or plan.stats.method == DEFAULT
+        if is_better and plan.peak_bytes <= unplanned:
+            cheapest.append(plan)
+    settings = ["min", *(_at_least(plan.peak_bytes) for plan in cheapest[1:])]
+    if len(settings) > 1:
+        settings[-1] = "100%"
+    pairs = zip(settings, cheapest, strict=True)
+    return _worthwhile(
+        [Point(text, plan.peak_bytes, plan.recomputed_share) for text, plan in pairs]
+    )
 
-    def point(setting: str, peak_bytes: int) -> Point:
-        plan, _ = solver.plan_peak(recorded, peak_bytes)
-        step()
-        return Point(setting, plan.peak_bytes, plan.recomputed_share)
 
-    points = [point("min", 0)]
-    lowest, span = points[0].memory, recorded.unplanned_peak_bytes - points[0].memory
-    # Closer together at the low end, where the curve is steep. Rounded, so that they can be typed.
-    peaks = (lowest + span * (n / (POINTS - 1)) ** 1.5 for n in range(1, POINTS - 1))
-    for setting in dict.fromkeys(format_size(peak).replace(" ", "") for peak in peaks):
-        if lowest < parse_size(setting) < recorded.unplanned_peak_bytes:
-            points.append(point(setting, parse_size(setting)))
-    if span > 0:
-        points.append(point("100%", recorded.unplanned_peak_bytes))
-    return _worthwhile(points)
+def _at_least(size: int) -> str:
+    """Rounded up, so that it can be typed and still holds the plan."""
+    number, unit = format_size(size).split()
+    if parse_size(number + unit) < size:
+        number = f"{float(number) + 0.1:.1f}"
+    return number + unit
 
 
 def of_knapsack(source: Source, solver: Solver, step: Callable[[], None]) -> list[Point]:

@@ -10,7 +10,7 @@ import click
 from haversack.cli import breakdown, files, options, output
 from haversack.cli.solver import Solver
 from haversack.cli.source import Source, format_number
-from haversack.peak import Peak
+from haversack.peak import Peak, certainty, quality
 from haversack.recording import RecordedGraph
 from haversack.sizes import format_size
 from haversack_solver.errors import LimitExceeded
@@ -74,7 +74,8 @@ def solve(
             if not plan.fits:
                 raise LimitExceeded(
                     f"a peak of {format_size(asked)} is out of reach: the lowest found is "
-                    f"{format_size(plan.peak_bytes)} ({plan.peak_bytes} bytes)"
+                    f"{format_size(plan.peak_bytes)} ({plan.peak_bytes} bytes). "
+                    + certainty(solver.graph.out_of_reach)
                 )
             return
     _solve_knapsack(source, _budget(source, budget), solver, as_json)
@@ -134,7 +135,7 @@ def _solve_graph(
     recorded: RecordedGraph, asked: int, solver: Solver, as_json: bool
 ) -> tuple[GraphPlan, Timeline]:
     with output.progress("Planning"):
-        plan, timeline = solver.plan_peak(recorded, asked)
+        plan, timeline = solver.graph.plan(asked)
     unplanned = recorded.unplanned_peak_bytes
     if as_json:
         extras = {"asked_bytes": asked or None, "unplanned_peak_bytes": unplanned}
@@ -147,7 +148,7 @@ def _solve_graph(
             f"against {format_size(unplanned)} without a budget",
             "Saved": f"{len(plan.saved):,} tensors, {format_size(plan.saved_bytes)}",
             "Recomputed": f"{output.percent(plan.recomputed_share)} of the forward pass's flops",
-            "Solved": solver.where,
+            "Solved": ", ".join([solver.where, *quality(plan)]),
         }
     )
     click.echo()

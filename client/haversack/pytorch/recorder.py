@@ -70,10 +70,11 @@ def _graph(policy: BudgetPolicy | PeakPolicy, report: GraphReport) -> RecordedGr
     candidates = policy.candidates
     description = candidates.description
     graph, asked, saved = description.graph, None, candidates.renamed(policy.saved)
+    start = None
     if isinstance(policy, PeakPolicy):
         asked = report.budget_bytes or 0
         if policy.problem is not None:  # The description that gave the plan, as corrected by then.
-            graph, saved = policy.problem.graph, policy.saved
+            graph, saved, start = policy.problem.graph, policy.saved, policy.problem.start
     return RecordedGraph(
         graph,
         [node.name for node in description.tensors[: graph.forward_tensors]],
@@ -82,6 +83,7 @@ def _graph(policy: BudgetPolicy | PeakPolicy, report: GraphReport) -> RecordedGr
         asked,
         simulate(graph, description.tensors_of(saved)).saved,
         candidates.default.timeline.saved,
+        start,
     )
 
 

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from haversack.peak import quality
 from haversack.planning import IN_PROCESS
 from haversack.sizes import format_size
 from haversack_solver.knapsack.plan import Plan
@@ -92,6 +93,8 @@ class GraphReport:
         is_default = self.plan is not None and self.plan.stats.method == DEFAULT
         if is_default:
             parts.append("PyTorch's own plan, unchanged")
+        elif isinstance(self.plan, GraphPlan):
+            parts += quality(self.plan)
         if self.outcome is Outcome.CACHED:
             parts.append(f"PyTorch did not ask the solver: {self.outcome.value}")
         elif not is_default:

@@ -1,14 +1,20 @@
-"""The public client: `haversack.solve` on a server."""
+"""The public client: `haversack.solve` on a server, and plans for recorded graphs."""
 
 import os
+from pathlib import Path
 
 from numpy.typing import ArrayLike
 
+from haversack.peak import Peak
+from haversack.recorded import RecordedPlanner
+from haversack.recording import load
 from haversack.remote.connection import Connection, resolve_timeout
 from haversack.remote.credentials import TLS, Token
 from haversack.wire.knapsack import SOLVE
+from haversack.wire.rpc import PlanT, ProblemT, Rpc
 from haversack_solver.knapsack.plan import Plan
 from haversack_solver.knapsack.problem import Problem
+from haversack_solver.peak.plan import GraphPlan
 
 
 class Client:
@@ -51,6 +57,28 @@ class Client:
         problem = Problem.of(memory, runtime, budget, method=method, effort=effort, scale=scale)
         return self._connection.ask(SOLVE, problem, seconds)
 
+    def plan(
+        self,
+        recording: str | os.PathLike[str],
+        peak: int | str,
+        *,
+        effort: int | None = None,
+        timeout: float | None = None,
+    ) -> GraphPlan:
+        """The plan of a recorded graph, for a `peak` as in `register`."""
+        wanted, planner = Peak.parse(peak), self._recorded(recording, effort, timeout)
+        return planner.plan(wanted.in_bytes(planner.recorded.unplanned_peak_bytes))[0]
+
+    def frontier(
+        self,
+        recording: str | os.PathLike[str],
+        *,
+        effort: int | None = None,
+        timeout: float | None = None,
+    ) -> list[GraphPlan]:
+        """The plans of a recorded graph that no other beats in peak, bytes saved and cost."""
+        return self._recorded(recording, effort, timeout).frontier()
+
     def close(self) -> None:
         """Cancel the calls in progress and drop the connections. A later call connects again."""
         self._connection.channel.close()
@@ -63,3 +91,13 @@ class Client:
 
     def __repr__(self) -> str:
         return f"Client({self._connection.target!r})"
+
+    def _recorded(
+        self, recording: str | os.PathLike[str], effort: int | None, timeout: float | None
+    ) -> RecordedPlanner:
+        seconds = resolve_timeout(timeout)
+
+        def ask(rpc: Rpc[ProblemT, PlanT], problem: ProblemT) -> PlanT:
+            return self._connection.ask(rpc, problem, seconds)
+
+        return RecordedPlanner(ask, load(Path(recording)), effort)

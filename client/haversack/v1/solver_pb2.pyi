@@ -106,30 +106,70 @@ class Graph(_message.Message):
     def __init__(self, forward_operations: _Optional[int] = ..., flops: _Optional[_Iterable[int]] = ..., moved_bytes: _Optional[_Iterable[int]] = ..., scratch_bytes: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ..., producers: _Optional[_Iterable[int]] = ..., readers: _Optional[_Iterable[int]] = ..., read_tensors: _Optional[_Iterable[int]] = ..., outputs: _Optional[_Iterable[int]] = ..., must_save: _Optional[_Iterable[int]] = ..., never_save: _Optional[_Iterable[int]] = ..., fused: _Optional[_Iterable[int]] = ..., costs: _Optional[_Iterable[int]] = ..., save_costs: _Optional[_Iterable[int]] = ..., fused_differently: _Optional[_Iterable[int]] = ..., in_place: _Optional[_Iterable[int]] = ..., corrections: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PlanPeakRequest(_message.Message):
-    __slots__ = ("graph", "peak_bytes", "effort", "required_revision")
+    __slots__ = ("graph", "peak_bytes", "effort", "required_revision", "start")
     GRAPH_FIELD_NUMBER: _ClassVar[int]
     PEAK_BYTES_FIELD_NUMBER: _ClassVar[int]
     EFFORT_FIELD_NUMBER: _ClassVar[int]
     REQUIRED_REVISION_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
     graph: Graph
     peak_bytes: int
     effort: int
     required_revision: int
-    def __init__(self, graph: _Optional[_Union[Graph, _Mapping]] = ..., peak_bytes: _Optional[int] = ..., effort: _Optional[int] = ..., required_revision: _Optional[int] = ...) -> None: ...
+    start: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, graph: _Optional[_Union[Graph, _Mapping]] = ..., peak_bytes: _Optional[int] = ..., effort: _Optional[int] = ..., required_revision: _Optional[int] = ..., start: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PlanPeakResponse(_message.Message):
-    __slots__ = ("saved", "peak_bytes", "fits", "stats", "revision")
+    __slots__ = ("saved", "peak_bytes", "fits", "stats", "revision", "cost", "lower_bound", "out_of_reach")
     SAVED_FIELD_NUMBER: _ClassVar[int]
     PEAK_BYTES_FIELD_NUMBER: _ClassVar[int]
     FITS_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
+    COST_FIELD_NUMBER: _ClassVar[int]
+    LOWER_BOUND_FIELD_NUMBER: _ClassVar[int]
+    OUT_OF_REACH_FIELD_NUMBER: _ClassVar[int]
     saved: _containers.RepeatedScalarFieldContainer[int]
     peak_bytes: int
     fits: bool
     stats: Stats
     revision: int
-    def __init__(self, saved: _Optional[_Iterable[int]] = ..., peak_bytes: _Optional[int] = ..., fits: bool = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., revision: _Optional[int] = ...) -> None: ...
+    cost: int
+    lower_bound: int
+    out_of_reach: bool
+    def __init__(self, saved: _Optional[_Iterable[int]] = ..., peak_bytes: _Optional[int] = ..., fits: bool = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., revision: _Optional[int] = ..., cost: _Optional[int] = ..., lower_bound: _Optional[int] = ..., out_of_reach: bool = ...) -> None: ...
+
+class PlanFrontierRequest(_message.Message):
+    __slots__ = ("graph", "effort", "required_revision")
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    EFFORT_FIELD_NUMBER: _ClassVar[int]
+    REQUIRED_REVISION_FIELD_NUMBER: _ClassVar[int]
+    graph: Graph
+    effort: int
+    required_revision: int
+    def __init__(self, graph: _Optional[_Union[Graph, _Mapping]] = ..., effort: _Optional[int] = ..., required_revision: _Optional[int] = ...) -> None: ...
+
+class PlanFrontierResponse(_message.Message):
+    __slots__ = ("points", "stats", "revision")
+    POINTS_FIELD_NUMBER: _ClassVar[int]
+    STATS_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    points: _containers.RepeatedCompositeFieldContainer[FrontierPoint]
+    stats: Stats
+    revision: int
+    def __init__(self, points: _Optional[_Iterable[_Union[FrontierPoint, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., revision: _Optional[int] = ...) -> None: ...
+
+class FrontierPoint(_message.Message):
+    __slots__ = ("saved", "peak_bytes", "cost", "lower_bound")
+    SAVED_FIELD_NUMBER: _ClassVar[int]
+    PEAK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    COST_FIELD_NUMBER: _ClassVar[int]
+    LOWER_BOUND_FIELD_NUMBER: _ClassVar[int]
+    saved: _containers.RepeatedScalarFieldContainer[int]
+    peak_bytes: int
+    cost: int
+    lower_bound: int
+    def __init__(self, saved: _Optional[_Iterable[int]] = ..., peak_bytes: _Optional[int] = ..., cost: _Optional[int] = ..., lower_bound: _Optional[int] = ...) -> None: ...
 
 class Stats(_message.Message):
     __slots__ = ("method", "seconds", "peak_bytes")

@@ -25,6 +25,11 @@ class SolverServiceStub(object):
                 request_serializer=haversack_dot_v1_dot_solver__pb2.PlanPeakRequest.SerializeToString,
                 response_deserializer=haversack_dot_v1_dot_solver__pb2.PlanPeakResponse.FromString,
                 )
+        self.PlanFrontier = channel.unary_unary(
+                '/haversack.v1.SolverService/PlanFrontier',
+                request_serializer=haversack_dot_v1_dot_solver__pb2.PlanFrontierRequest.SerializeToString,
+                response_deserializer=haversack_dot_v1_dot_solver__pb2.PlanFrontierResponse.FromString,
+                )
         self.Status = channel.unary_unary(
                 '/haversack.v1.SolverService/Status',
                 request_serializer=haversack_dot_v1_dot_solver__pb2.StatusRequest.SerializeToString,
@@ -51,6 +56,14 @@ class SolverServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PlanFrontier(self, request, context):
+        """Gives the plans of a training step that no other found beats in peak, bytes saved and cost at
+        once. Solver revision 1 lacks it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Status(self, request, context):
         """Describes the replica that takes the call. It answers at once, even when it is full.
         """
@@ -70,6 +83,11 @@ def add_SolverServiceServicer_to_server(servicer, server):
                     servicer.PlanPeak,
                     request_deserializer=haversack_dot_v1_dot_solver__pb2.PlanPeakRequest.FromString,
                     response_serializer=haversack_dot_v1_dot_solver__pb2.PlanPeakResponse.SerializeToString,
+            ),
+            'PlanFrontier': grpc.unary_unary_rpc_method_handler(
+                    servicer.PlanFrontier,
+                    request_deserializer=haversack_dot_v1_dot_solver__pb2.PlanFrontierRequest.FromString,
+                    response_serializer=haversack_dot_v1_dot_solver__pb2.PlanFrontierResponse.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -118,6 +136,23 @@ class SolverService(object):
         return grpc.experimental.unary_unary(request, target, '/haversack.v1.SolverService/PlanPeak',
             haversack_dot_v1_dot_solver__pb2.PlanPeakRequest.SerializeToString,
             haversack_dot_v1_dot_solver__pb2.PlanPeakResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def PlanFrontier(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/haversack.v1.SolverService/PlanFrontier',
+            haversack_dot_v1_dot_solver__pb2.PlanFrontierRequest.SerializeToString,
+            haversack_dot_v1_dot_solver__pb2.PlanFrontierResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -113,4 +113,5 @@ SOLVE: rpc.Rpc[Problem, Plan] = rpc.Rpc(
     decode_reply=_decode_reply,
     size=lambda problem: len(problem.memory),
     unproven=lambda plan: not plan.optimal,
+    gap=lambda plan: 0.0 if plan.optimal else 1 - plan.runtime_saved / (plan.upper_bound or 1),
 )

@@ -1,4 +1,6 @@
-"""The `PlanPeak` RPC: graphs and the tensors chosen from them on the wire."""
+"""The `PlanPeak` and `PlanFrontier` RPCs: graphs and the tensors chosen from them on the wire."""
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -7,30 +9,52 @@ from haversack.v1 import solver_pb2 as pb
 from haversack.wire import rpc
 from haversack_solver import REVISION
 from haversack_solver.errors import BadPlan
-from haversack_solver.peak.plan import Selection, checked_timeline
-from haversack_solver.peak.problem import COLUMNS, Graph, GraphProblem
+from haversack_solver.peak.plan import Frontier, Selection, checked_timeline
+from haversack_solver.peak.problem import COLUMNS, FrontierProblem, Graph, GraphProblem
+from haversack_solver.peak.timeline import simulate
+
+
+def _encode_graph(graph: Graph) -> pb.Graph:
+    columns = {name: getattr(graph, name).tolist() for name in COLUMNS}
+    return pb.Graph(forward_operations=graph.forward_operations, **columns)
+
+
+def _decode_graph(request: pb.PlanPeakRequest | pb.PlanFrontierRequest) -> tuple[Graph, int | None]:
+    """With the effort."""
+    rpc.check_revision(request.required_revision)
+    columns = {name: np.array(getattr(request.graph, name)) for name in COLUMNS}
+    effort = request.effort if request.HasField("effort") else None
+    return Graph.of(request.graph.forward_operations, **columns), effort
+
+
+def _check_revision(revision: int, required: int) -> None:
+    if not revision:
+        raise InvalidReply("the reply has no revision")
+    rpc.check_revision(required, revision)
+
+
+def _checked(problem: GraphProblem, selection: Selection) -> Selection:
+    try:
+        checked_timeline(problem, selection)
+    except BadPlan as error:
+        raise InvalidReply(f"the reply is not a valid plan: {error}") from None
+    return selection
 
 
 def _encode_request(problem: GraphProblem, required_revision: int) -> bytes:
-    graph = problem.graph
-    columns = {name: getattr(graph, name).tolist() for name in COLUMNS}
     return pb.PlanPeakRequest(
-        graph=pb.Graph(forward_operations=graph.forward_operations, **columns),
+        graph=_encode_graph(problem.graph),
         peak_bytes=problem.peak_bytes,
         effort=problem.effort,
         required_revision=required_revision,
+        start=problem.start,
     ).SerializeToString()
 
 
 def _decode_request(data: bytes) -> GraphProblem:
     request = rpc.parse_request(pb.PlanPeakRequest, data)
-    rpc.check_revision(request.required_revision)
-    columns = {name: np.array(getattr(request.graph, name)) for name in COLUMNS}
-    return GraphProblem.of(
-        Graph.of(request.graph.forward_operations, **columns),
-        request.peak_bytes,
-        effort=request.effort if request.HasField("effort") else None,
-    )
+    graph, effort = _decode_graph(request)
+    return GraphProblem.of(graph, request.peak_bytes, effort=effort, start=request.start)
 
 
 def _encode_reply(selection: Selection) -> bytes:
@@ -40,23 +64,65 @@ def _encode_reply(selection: Selection) -> bytes:
         fits=selection.fits,
         stats=rpc.encode_stats(selection.stats),
         revision=REVISION,
+        cost=selection.cost,
+        lower_bound=selection.lower_bound,
+        out_of_reach=selection.out_of_reach,
     ).SerializeToString()
 
 
 def _decode_reply(data: bytes, problem: GraphProblem, required_revision: int) -> Selection:
     reply = rpc.parse_reply(pb.PlanPeakResponse, data)
-    if not reply.revision:
-        raise InvalidReply("the reply has no revision")
-    rpc.check_revision(required_revision, reply.revision)
-    if reply.revision == 1 and not problem.graph.is_plain:
-        raise RevisionMismatch("the server has solver revision 1, which cannot read this graph")
-    stats = rpc.decode_stats(reply.stats)
-    selection = Selection(tuple(reply.saved), reply.peak_bytes, reply.fits, stats)
-    try:
-        checked_timeline(problem, selection)
-    except BadPlan as error:
-        raise InvalidReply(f"the reply is not a valid plan: {error}") from None
-    return selection
+    _check_revision(reply.revision, required_revision)
+    figures = reply.peak_bytes, reply.fits, reply.cost, reply.lower_bound, reply.out_of_reach
+    selection = Selection(tuple(reply.saved), *figures, rpc.decode_stats(reply.stats))
+    if reply.revision == 1:
+        if not problem.graph.is_plain:
+            raise RevisionMismatch("the server has solver revision 1, which cannot read this graph")
+        selection = replace(selection, cost=simulate(problem.graph, selection.saved).cost)
+    return _checked(problem, selection)
+
+
+def _encode_frontier_request(problem: FrontierProblem, required_revision: int) -> bytes:
+    graph = _encode_graph(problem.graph)
+    return pb.PlanFrontierRequest(
+        graph=graph, effort=problem.effort, required_revision=required_revision
+    ).SerializeToString()
+
+
+def _decode_frontier_request(data: bytes) -> FrontierProblem:
+    graph, effort = _decode_graph(rpc.parse_request(pb.PlanFrontierRequest, data))
+    return FrontierProblem.of(graph, effort=effort)
+
+
+def _encode_frontier(frontier: Frontier) -> bytes:
+    points = [
+        pb.FrontierPoint(
+            saved=each.saved,
+            peak_bytes=each.peak_bytes,
+            cost=each.cost,
+            lower_bound=each.lower_bound,
+        )
+        for each in frontier.points
+    ]
+    stats = rpc.encode_stats(frontier.stats)
+    return pb.PlanFrontierResponse(
+        points=points, stats=stats, revision=REVISION
+    ).SerializeToString()
+
+
+def _decode_frontier(data: bytes, problem: FrontierProblem, required_revision: int) -> Frontier:
+    reply = rpc.parse_reply(pb.PlanFrontierResponse, data)
+    _check_revision(reply.revision, required_revision)
+    if not reply.points:
+        raise InvalidReply("the reply has no plan")
+    stats, unlimited = rpc.decode_stats(reply.stats), GraphProblem.of(problem.graph, 0)
+    points = (
+        Selection(
+            tuple(each.saved), each.peak_bytes, True, each.cost, each.lower_bound, False, stats
+        )
+        for each in reply.points
+    )
+    return Frontier(tuple(_checked(unlimited, point) for point in points), stats)
 
 
 PLAN_PEAK: rpc.Rpc[GraphProblem, Selection] = rpc.Rpc(
@@ -68,4 +134,17 @@ PLAN_PEAK: rpc.Rpc[GraphProblem, Selection] = rpc.Rpc(
     decode_reply=_decode_reply,
     size=lambda problem: problem.graph.operations,
     unproven=lambda selection: not selection.fits,
+    gap=lambda selection: selection.gap,
+)
+
+PLAN_FRONTIER: rpc.Rpc[FrontierProblem, Frontier] = rpc.Rpc(
+    name="PlanFrontier",
+    solver_module="haversack_solver.peak.frontier",
+    encode_request=_encode_frontier_request,
+    decode_request=_decode_frontier_request,
+    encode_reply=_encode_frontier,
+    decode_reply=_decode_frontier,
+    size=lambda problem: problem.graph.operations,
+    unproven=lambda _: False,
+    gap=lambda frontier: frontier.gap,
 )

@@ -64,6 +64,8 @@ class Rpc(Generic[ProblemT, PlanT]):
     """Items or nodes, for logs and metrics."""
     unproven: Callable[[PlanT], bool]
     """Whether the solver stopped short of its goal."""
+    gap: Callable[[PlanT], float]
+    """How far the plan may be from the best possible, from 0 to 1."""
 
     @functools.cached_property
     def solver(self) -> Solver[ProblemT, PlanT]:

@@ -1,7 +1,9 @@
 """What the peak planner answers: tensor numbers on the wire, and names for the user."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from statistics import median
 
 from haversack_solver.errors import BadPlan
 from haversack_solver.peak.problem import Graph, GraphProblem
@@ -17,7 +19,29 @@ class Selection:
     saved: tuple[int, ...]
     peak_bytes: int
     fits: bool
+    cost: int
+    lower_bound: int
+    out_of_reach: bool
+    """Whether it is proven that no plan has the peak asked for."""
     stats: Stats = field(compare=False)
+
+    @property
+    def gap(self) -> float:
+        """The share of its cost that a better plan might spare."""
+        return 1 - self.lower_bound / self.cost if self.cost else 0.0
+
+
+@dataclass(frozen=True)
+class Frontier:
+    points: tuple[Selection, ...]
+    """By ascending peak."""
+    stats: Stats = field(compare=False)
+
+    @property
+    def gap(self) -> float:
+        """The median, without the plans that are there only because they save less."""
+        least = accumulate((point.cost for point in self.points), min)
+        return median(p.gap for p, cost in zip(self.points, least, strict=True) if p.cost == cost)
 
 
 @dataclass(frozen=True)
@@ -34,11 +58,16 @@ class GraphPlan:
     fits: bool
     """False if the peak asked for was not reached. This is then the lowest plan found."""
     stats: Stats = field(compare=False)
+    cost: int = 0
+    """The price of what is recomputed and saved: estimated picoseconds, for a job's own graph."""
+    lower_bound: int = 0
+    """No plan of the graph as described costs less, within the same peak."""
 
     @classmethod
     def of(cls, problem: GraphProblem, selection: Selection, names: Sequence[str]) -> "GraphPlan":
         timeline = checked_timeline(problem, selection)
-        return cls.along(problem.graph, timeline, names, selection.fits, selection.stats)
+        plan = cls.along(problem.graph, timeline, names, selection.fits, selection.stats)
+        return replace(plan, lower_bound=selection.lower_bound)
 
     @classmethod
     def along(
@@ -52,11 +81,18 @@ class GraphPlan:
             recomputed_share=int(graph.flops[timeline.rerun].sum()) / max(flops, 1),
             fits=fits,
             stats=stats,
+            cost=timeline.cost,
         )
 
 
 def fits(problem: GraphProblem, peak_bytes: int) -> bool:
     return peak_bytes <= problem.peak_bytes or problem.peak_bytes == 0
+
+
+def limits_between(lowest: int, highest: int, count: int) -> list[int]:
+    """Above `lowest`, and closer together there, where a curve is steep."""
+    steps = (n * (n + count) * (highest - lowest) // (2 * count**2) for n in range(1, count + 1))
+    return sorted({lowest + step for step in steps if step > 0})
 
 
 def checked_timeline(problem: GraphProblem, selection: Selection) -> Timeline:
@@ -68,4 +104,10 @@ def checked_timeline(problem: GraphProblem, selection: Selection) -> Timeline:
         raise BadPlan(f"its peak is {timeline.peak_bytes} bytes, not {selection.peak_bytes}")
     if fits(problem, timeline.peak_bytes) != selection.fits:
         raise BadPlan("fits disagrees with its peak")
+    if timeline.cost != selection.cost:
+        raise BadPlan(f"its cost is {timeline.cost}, not {selection.cost}")
+    if not 0 <= selection.lower_bound <= selection.cost or (
+        selection.out_of_reach and selection.fits
+    ):
+        raise BadPlan("it disproves its own bound")
     return timeline

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from haversack_solver.errors import InvalidProblem, LimitExceeded
 from haversack_solver.knapsack.problem import MAX_EFFORT
 
-METHOD = "peak"
+METHOD, FRONTIER = "peak", "frontier"
 FLOPS_PER_BYTE = 10
 """The price of moving a byte in a graph without costs: an A100's 19.5 Tflop/s over its 2 TB/s."""
 MAX_ENTRIES = {"operation": 200_000, "tensor": 200_000, "read": 1_000_000}
@@ -120,13 +120,35 @@ class GraphProblem:
     peak_bytes: int
     """0 asks for the lowest peak."""
     effort: int | None
+    start: tuple[int, ...]
+    """The tensors that an earlier plan saved, or none."""
 
     @classmethod
-    def of(cls, graph: Graph, peak_bytes: int, *, effort: int | None = None) -> "GraphProblem":
-        if effort is not None and (effort := _integer("effort", effort)) > MAX_EFFORT:
-            raise LimitExceeded(f"effort is past the limit of {MAX_EFFORT}")
+    def of(
+        cls, graph: Graph, peak_bytes: int, *, effort: int | None = None, start: Any = ()
+    ) -> "GraphProblem":
+        start = _column("start", start)
+        _require("start", start < graph.forward_tensors, "is not a forward tensor")
+        _require("start", np.diff(start, prepend=-1) > 0, "is out of order")
         # No graph is large enough to tell a greater peak from this one.
-        return cls(graph, min(_integer("peak_bytes", peak_bytes), 4 * MAX_BYTES), effort)
+        peak_bytes = min(_integer("peak_bytes", peak_bytes), 4 * MAX_BYTES)
+        return cls(graph, peak_bytes, _effort(effort), tuple(start.tolist()))
+
+
+@dataclass(frozen=True)
+class FrontierProblem:
+    graph: Graph
+    effort: int | None
+
+    @classmethod
+    def of(cls, graph: Graph, *, effort: int | None = None) -> "FrontierProblem":
+        return cls(graph, _effort(effort))
+
+
+def _effort(effort: int | None) -> int | None:
+    if effort is not None and (effort := _integer("effort", effort)) > MAX_EFFORT:
+        raise LimitExceeded(f"effort is past the limit of {MAX_EFFORT}")
+    return effort
 
 
 def _integer(name: str, value: Any) -> int:

@@ -3,8 +3,9 @@
 import itertools
 import random
 
+from haversack_solver.peak import frontier
 from haversack_solver.peak.plan import checked_timeline
-from haversack_solver.peak.problem import Graph, GraphProblem
+from haversack_solver.peak.problem import FrontierProblem, Graph, GraphProblem
 from haversack_solver.peak.solver import solve
 from haversack_solver.peak.timeline import simulate
 from haversack_solver.workspace import Workspace
@@ -90,13 +91,20 @@ def plans():
     for seed in range(6):
         graph = (priced_graph if seed % 2 else random_graph)(25, seed)
         lowest = planned(graph, 0, effort=60_000)
-        yield lowest.saved, planned(graph, lowest.peak_bytes * 6 // 5, effort=60_000).saved
+        problem = GraphProblem.of(graph, lowest.peak_bytes * 6 // 5, effort=600_000)
+        selection = solve(problem, Workspace())
+        yield lowest.saved, selection.saved, selection.lower_bound
+    points = frontier.solve(FrontierProblem.of(graph, effort=30_000), Workspace()).points
+    yield [(point.saved, point.lower_bound) for point in points]
 
 
 def every_plan(graph):
     """The (peak, cost) of each choice of saved tensors."""
+    return {(timeline.peak_bytes, timeline.cost) for timeline in every_timeline(graph)}
+
+
+def every_timeline(graph):
     fixed = {*graph.outputs, *graph.must_save, *graph.never_save}
     free = [tensor for tensor in range(graph.forward_tensors) if tensor not in fixed]
     choices = (itertools.combinations(free, count) for count in range(len(free) + 1))
-    timelines = (simulate(graph, saved) for saved in itertools.chain.from_iterable(choices))
-    return {(timeline.peak_bytes, timeline.cost) for timeline in timelines}
+    return (simulate(graph, saved) for saved in itertools.chain.from_iterable(choices))

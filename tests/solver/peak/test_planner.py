@@ -5,10 +5,13 @@ import random
 import numpy as np
 import pytest
 
-from haversack_solver.errors import Cancelled, OutOfWorkspace
-from haversack_solver.peak import ledger, solver, state
+from benchmarks.planner import awkward
+from haversack_solver.errors import BadPlan, Cancelled, OutOfWorkspace
+from haversack_solver.peak import solver
 from haversack_solver.peak.plan import checked_timeline
 from haversack_solver.peak.problem import GraphProblem
+from haversack_solver.peak.search import ledger, state
+from haversack_solver.peak.search.annealer import Annealer
 from haversack_solver.peak.timeline import simulate
 from haversack_solver.workspace import Workspace
 from tests.solver.peak.graphs import every_plan, planned, priced_graph, random_graph
@@ -80,6 +83,31 @@ def test_tiny_and_enormous_sizes_are_planned_as_well_as_any(unit):
     plans = every_plan(graph)
     limit = sorted({peak for peak, _ in plans})[2]
     assert planned(graph, limit).cost <= 1.02 * min(cost for peak, cost in plans if peak <= limit)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_warm_start_that_fits_is_never_made_worse(seed):
+    graph = priced_graph(80, seed)
+    good = planned(graph, planned(graph, 0).peak_bytes * 11 // 10)
+    problem = GraphProblem.of(graph, good.peak_bytes, effort=1000, start=good.saved)
+    assert solver.solve(problem, Workspace()).cost <= good.cost
+
+
+@pytest.mark.parametrize("length", [30_000, pytest.param(200_000, marks=pytest.mark.slow)])
+def test_a_long_chain_is_as_low_as_spaced_checkpoints(length):
+    graph, simple = awkward.chain(length)
+    assert planned(graph, 0, effort=0).peak_bytes <= 1.02 * simulate(graph, simple).peak_bytes
+
+
+def test_a_wide_fan_is_as_low_as_saving_its_source():
+    graph, simple = awkward.fan(10_000)
+    assert planned(graph, 0, effort=0).peak_bytes <= simulate(graph, simple).peak_bytes
+
+
+def test_a_plan_whose_books_are_wrong_does_not_leave_the_solver(monkeypatch):
+    monkeypatch.setattr(Annealer, "saved", lambda _: ())
+    with pytest.raises(BadPlan):
+        solver.solve(GraphProblem.of(random_graph(20, 0), 2**40), Workspace())
 
 
 def test_no_effort_still_gives_a_true_plan():

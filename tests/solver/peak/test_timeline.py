@@ -64,7 +64,7 @@ def test_live_memory_and_cost(change, saved, operations, live, cost):
 def test_a_false_claim_is_caught(saved, peak, fits, message):
     problem = GraphProblem.of(Graph.of(**CHAIN), 410)
     with pytest.raises(BadPlan, match=message):
-        checked_timeline(problem, Selection(saved, peak, fits, Stats("peak", 0, 0)))
+        checked_timeline(problem, Selection(saved, peak, fits, 0, 0, False, Stats("peak", 0, 0)))
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ class Candidate:
     """None if it could not be checked."""
     problem: GraphProblem | None = None
     """None for PyTorch's default."""
+    lower_bound: int = 0
 
     @property
     def peak_bytes(self) -> int:

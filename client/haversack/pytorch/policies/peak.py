@@ -8,6 +8,7 @@ from functools import cached_property
 
 from torch import fx
 
+from haversack.peak import certainty
 from haversack.planning import IN_PROCESS, Planner
 from haversack.pytorch.compat.compilation import Compilation
 from haversack.pytorch.compat.partition import Partition
@@ -38,6 +39,7 @@ class PeakPolicy:
         self._planner, self._settings, self._peak = planner, settings, settings.peak
         self._where, self._stats = IN_PROCESS, Stats(DEFAULT, 0.0, 0)
         self._chosen: Candidate | None = None
+        self._out_of_reach = False
         self.saved: list[str] = []
         self.problem: GraphProblem | None = None
         """The one whose answer was chosen, or None for PyTorch's default."""
@@ -68,6 +70,7 @@ class PeakPolicy:
                 f"{format_size(plan.peak_bytes)} ({plan.peak_bytes} bytes)"
             )
             obstacles = advice.obstacles(candidates.description, self._lowest)
+            obstacles += f". {certainty(self._out_of_reach)}"
             if self._settings.raises:
                 raise LimitExceeded(f"graph {name}{warning}{obstacles}")
             warnings.insert(0, f"{warning}, and that plan is used{obstacles}")
@@ -107,12 +110,14 @@ class PeakPolicy:
         tried: list[Candidate] = []
         for margin in _MARGINS[self._compilation.for_inductor]:
             graph = with_room(description.graph, limit * margin // 1000)
-            problem = GraphProblem.of(graph, limit, effort=self._settings.effort)
+            start = tried[-1].timeline.saved if tried else ()
+            problem = GraphProblem.of(graph, limit, effort=self._settings.effort, start=start)
             selection, self._where = self._planner.plan_peak(problem)
-            self._stats = selection.stats
+            self._stats, self._out_of_reach = selection.stats, selection.out_of_reach
             if any(tuple(each.timeline.saved) == selection.saved for each in tried):
                 break
-            tried.append(latest := candidates.planned(problem, selection.saved))
+            latest = candidates.planned(problem, selection.saved)
+            tried.append(replace(latest, lower_bound=selection.lower_bound))
             if latest.schedule is None or _is_settled(tried, limit):
                 break
             description = corrected(description, selection.saved, latest.schedule)
@@ -139,6 +144,7 @@ class PeakPolicy:
         names = [node.name for node in description.tensors]
         fits = chosen.peak_bytes <= limit or not limit
         plan = GraphPlan.along(description.graph, chosen.timeline, names, fits, stats)
+        plan = replace(plan, lower_bound=chosen.lower_bound)
         if chosen.schedule is None:
             return plan
         return replace(plan, peak_bytes=chosen.peak_bytes, saved_bytes=chosen.schedule.saved_bytes)

@@ -5,8 +5,8 @@ time in proportion to its reach, not to the graph. Each step that it touches is 
 and a tree over the steps gives the peak.
 """
 
-from haversack_solver.jit import Array, Record, helper, kernel
-from haversack_solver.peak.state import NEVER, NONE, State
+from haversack_solver.jit import Array, Record, helper, inlined, kernel
+from haversack_solver.peak.search.state import NEVER, NONE, State
 
 _OPERATION_BITS = 32
 _OPERATION_MASK = (1 << _OPERATION_BITS) - 1
@@ -43,10 +43,10 @@ def adopt(state: State, marks: Array) -> None:
         if state.tensors[index].free and state.marks[index] != marks[index]:
             flip(state, index)
     settle(state)
-    excess(state, 0)
+    excess(state, NEVER, 0)
 
 
-@helper
+@inlined
 def flip(state: State, index: int) -> None:
     """Change one mark. The books are out of date until `settle`."""
     state.marks[index] = not state.marks[index]
@@ -66,26 +66,26 @@ def settle(state: State) -> None:
     totals.stale = 0
 
 
-@helper
-def excess(state: State, limit: int) -> int:
-    """Update the peak, and return the bytes over `limit`, added up over the spans.
+@inlined
+def excess(state: State, limit: int, shift: int) -> int:
+    """Update the peak, and return the price of what the spans hold over `limit`.
 
-    Unlike the peak, this sum falls when one of several equally high places is lowered.
+    Unlike the peak, this falls when one of several equally high places is lowered. Prices are for
+    `2**shift` bytes.
     """
     totals = state.totals[0]
-    used = (len(state.operations) * totals.top + totals.leaves - 1) // totals.leaves
     live = peak = over = 0
-    for position in range(totals.top, totals.top + used):
-        span = state.tree[position]
+    for number in range(len(state.prices)):
+        span = state.tree[totals.top + number]
         peak = max(peak, live + span.high)
-        over += max(live + span.high - limit, 0)
+        over += state.prices[number] * -(min(limit - live - span.high, 0) >> shift)
         live += span.net
     totals.peak = peak
-    totals.work += 1 + used // 4
+    totals.work += 1 + len(state.prices) // 4
     return over
 
 
-@helper
+@inlined
 def _review(state: State, index: int) -> None:
     """Decide whether and when a forward operation is rerun. All its readers are already decided."""
     operations, totals = state.operations, state.totals[0]
@@ -117,7 +117,7 @@ def _review(state: State, index: int) -> None:
         _book(state, state.tensors[written], 1)
 
 
-@helper
+@inlined
 def _reschedule(state: State, index: int, begin: int) -> None:
     operation = state.operations[index]
     if begin == operation.begin:
@@ -134,7 +134,7 @@ def _reschedule(state: State, index: int, begin: int) -> None:
     operation.begin = begin
 
 
-@helper
+@inlined
 def _book(state: State, tensor: Record, sign: int) -> None:
     """Enter a tensor's lifetimes in the books, or with `sign` -1 take them out."""
     size, made = sign * tensor.memory, _moment(tensor.producer, tensor.producer)
@@ -150,7 +150,7 @@ def _book(state: State, tensor: Record, sign: int) -> None:
         _enter(state, remade if tensor.saved else max(remade, tensor.last), 0, size)
 
 
-@helper
+@inlined
 def _enter(state: State, moment: int, taken: int, given: int) -> None:
     step, index = moment >> _OPERATION_BITS, moment & _OPERATION_MASK
     operation = state.operations[index]
@@ -168,7 +168,7 @@ def _enter(state: State, moment: int, taken: int, given: int) -> None:
     _touch(state, step)
 
 
-@helper
+@inlined
 def _touch(state: State, step: int) -> None:
     if not state.operations[step].stale:
         state.operations[step].stale = True
@@ -176,7 +176,7 @@ def _touch(state: State, step: int) -> None:
         state.totals[0].stale += 1
 
 
-@helper
+@inlined
 def _drop_leavers(state: State, step: int) -> None:
     operations = state.operations
     previous, index = NONE, operations[step].first_rerun
@@ -189,7 +189,7 @@ def _drop_leavers(state: State, step: int) -> None:
         index = following
 
 
-@helper
+@inlined
 def _sum_step(state: State, step: int) -> None:
     """Merge a step's arrivals into its reruns, and carry its new sums up the tree."""
     operations, totals = state.operations, state.totals[0]
@@ -212,14 +212,14 @@ def _sum_step(state: State, step: int) -> None:
     _raise_sums(state, totals.leaves + step, live + host.taken - host.given, high)
 
 
-@helper
+@inlined
 def _rise(operation: Record, taken: int, dying: int) -> int:
     """The bytes that an operation adds while it runs. Never negative."""
     reused = operation.reusable if dying and operation.reusable <= taken else 0
     return int(taken - reused + operation.scratch)
 
 
-@helper
+@inlined
 def _link(operations: Array, step: int, previous: int, index: int) -> None:
     if previous == NONE:
         operations[step].first_rerun = index
@@ -227,7 +227,7 @@ def _link(operations: Array, step: int, previous: int, index: int) -> None:
         operations[previous].next_rerun = index
 
 
-@helper
+@inlined
 def _raise_sums(state: State, position: int, net: int, high: int) -> None:
     tree, totals = state.tree, state.totals[0]
     totals.work += 3
@@ -241,7 +241,7 @@ def _raise_sums(state: State, position: int, net: int, high: int) -> None:
         net, high = left.net + right.net, max(left.high, left.net + right.high)
 
 
-@helper
+@inlined
 def _enqueue(state: State, index: int) -> None:
     """The queue is a binary heap from position 1, with the latest operation on top."""
     if state.operations[index].queued:
@@ -256,7 +256,7 @@ def _enqueue(state: State, index: int) -> None:
     queue[position] = index
 
 
-@helper
+@inlined
 def _dequeue(state: State) -> int:
     queue, totals = state.queue, state.totals[0]
     latest, moved = queue[1], queue[totals.queued]
@@ -274,6 +274,6 @@ def _dequeue(state: State) -> int:
     return int(latest)
 
 
-@helper
+@inlined
 def _moment(step: int, index: int) -> int:
     return int(step) << _OPERATION_BITS | int(index)

@@ -10,7 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from haversack_solver.jit import Array, record
+from haversack_solver.peak.lifetimes import ranges
+from haversack_solver.peak.params import PARAMS
 from haversack_solver.peak.problem import Graph
+from haversack_solver.peak.search.twins import groups
 from haversack_solver.workspace import Workspace
 
 NEVER = 2**62
@@ -50,6 +53,9 @@ TENSOR = record(
     producer=np.int32,
     readers_from=np.int32,
     readers_to=np.int32,
+    kind=np.int32,  # This and the next two are described in `twins`.
+    twins_from=np.int32,
+    twins_to=np.int32,
     output=np.bool_,
     fused=np.bool_,
     fused_again=np.bool_,  # When it is rerun.
@@ -68,6 +74,7 @@ TOTALS = record(
     cost=np.int64,
     peak=np.int64,
     work=np.int64,
+    imitations=np.int64,
     random=np.int64,
 )
 
@@ -79,7 +86,10 @@ class State(NamedTuple):
     """For each forward tensor: save it, if the backward pass turns out to need it."""
     reads: Array
     readers: Array
+    twins: Array
     tree: Array
+    prices: Array
+    """Per span: the price of passing the limit there."""
     queue: Array
     stale: Array
     flipped: Array
@@ -89,14 +99,13 @@ class State(NamedTuple):
 def bytes_needed(graph: Graph) -> int:
     """For the state, the search beside it, and NumPy's temporaries while they are filled."""
     per_operation = OPERATION.itemsize + 4 * SPAN.itemsize + 64
-    per_tensor = TENSOR.itemsize + 128
+    per_tensor = TENSOR.itemsize + 256
     arrays = graph.operations * per_operation + len(graph.sizes) * per_tensor
     return arrays + len(graph.readers) * 32 + 4096
 
 
 def build(graph: Graph, workspace: Workspace) -> State:
     """A state with nothing booked yet, in which only what must be saved is marked."""
-    workspace.charge(bytes_needed(graph))
     count, forward = graph.operations, graph.forward_operations
     by_tensor = np.argsort(graph.read_tensors, kind="stable")
     workspace.check()
@@ -108,15 +117,17 @@ def build(graph: Graph, workspace: Workspace) -> State:
     operations["scratch"] = graph.scratch_bytes
     operations["begin"] = NEVER
     operations["first_rerun"] = operations["first_arrival"] = NONE
-    operations["reads_from"], operations["reads_to"] = _ranges(graph.readers, count)
-    operations["writes_from"], operations["writes_to"] = _ranges(graph.producers, count)
+    operations["reads_from"], operations["reads_to"] = ranges(graph.readers, count)
+    operations["writes_from"], operations["writes_to"] = ranges(graph.producers, count)
 
     tensors = np.zeros(len(graph.sizes), TENSOR)
     tensors["memory"], tensors["producer"], tensors["last"] = graph.sizes, graph.producers, NONE
-    tensors["readers_from"], tensors["readers_to"] = _ranges(graph.read_tensors, len(tensors))
+    tensors["readers_from"], tensors["readers_to"] = ranges(graph.read_tensors, len(tensors))
     tensors["output"][graph.outputs] = tensors["fused"][graph.fused] = True
     tensors["fused_again"][graph.fused_when_rerun()] = True
     tensors["save_cost"] = graph.saving_costs()
+    made = tensors[: graph.forward_tensors]
+    made["kind"], made["twins_from"], made["twins_to"], twins = groups(graph)
     marks = tensors["output"].copy()
     marks[graph.must_save] = True
     tensors["free"] = ~marks & (graph.producers < forward)
@@ -125,23 +136,18 @@ def build(graph: Graph, workspace: Workspace) -> State:
     leaves = 1 << max(count - 1, 0).bit_length()
     totals = np.zeros(1, TOTALS)
     totals["forward"], totals["leaves"], totals["top"] = forward, leaves, min(leaves, SPANS)
-    totals["random"] = 1
+    totals["imitations"] = PARAMS.imitations
     return State(
         operations,
         tensors,
         marks[: graph.forward_tensors],
         graph.read_tensors.astype(np.int32),
         graph.readers[by_tensor].astype(np.int32),
+        twins,
         np.zeros(2 * leaves, SPAN),
+        np.ones(-(-count * min(leaves, SPANS) // leaves), np.int64),
         np.zeros(forward + 1, np.int32),
         np.zeros(count, np.int32),
         np.zeros(len(tensors), np.int32),
         totals,
     )
-
-
-def _ranges(owners: Array, count: int) -> tuple[Array, Array]:
-    """Where each owner's entries start and end, once the entries are sorted by owner."""
-    lengths = np.bincount(owners, minlength=count)
-    ends = np.cumsum(lengths)
-    return ends - lengths, ends

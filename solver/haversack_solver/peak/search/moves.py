@@ -1,18 +1,20 @@
-"""Random changes to a plan. They follow the graph's edges, and know nothing else about it.
+"""Random changes to a plan. They follow the graph's edges and its repetitions.
 
 One mark is rarely worth changing alone. A tensor is dropped together with a choice of what to
 compute it from, and often in exchange for saving a neighbour, which slides a cut along a chain.
+What one block has learnt, an equal one takes over in a single move.
 """
 
-from haversack_solver.jit import Array, helper
-from haversack_solver.peak.ledger import flip, settle
-from haversack_solver.peak.state import NEVER, NONE, State
+from haversack_solver.jit import Array, inlined
+from haversack_solver.peak.search.ledger import flip, settle
+from haversack_solver.peak.search.state import NEVER, NONE, State
 
 _LONGEST_WALK = 12
+_LONGEST_COPY = 256
 MOST_ANCESTORS = 64
 
 
-@helper
+@inlined
 def below(state: State, bound: int) -> int:
     """A pseudo-random number in [0, bound), from the minimal standard generator."""
     totals = state.totals[0]
@@ -20,7 +22,7 @@ def below(state: State, bound: int) -> int:
     return int(totals.random * bound >> 31)
 
 
-@helper
+@inlined
 def propose(state: State, choices: Array, pending: Array) -> bool:
     """Flip some marks, which `undo` can flip back. `choices` lists the free tensors."""
     state.totals[0].flipped = 0
@@ -28,6 +30,10 @@ def propose(state: State, choices: Array, pending: Array) -> bool:
     index = choices[below(state, len(choices))]
     if state.tensors[index].last == NONE:
         return False
+    if below(state, 16) < state.totals[0].imitations:
+        _imitate(state, index)
+        settle(state)
+        return bool(state.totals[0].flipped)
     was_saved = state.tensors[index].saved
     _toggle(state, index, pending)
     kind = below(state, 8)
@@ -42,14 +48,33 @@ def propose(state: State, choices: Array, pending: Array) -> bool:
     return True
 
 
-@helper
+@inlined
 def undo(state: State) -> None:
     for position in range(state.totals[0].flipped):
         flip(state, state.flipped[position])
     settle(state)
 
 
-@helper
+@inlined
+def _imitate(state: State, index: int) -> None:
+    """Take over the marks around one of a tensor's twins, or those of the twin's whole block."""
+    tensors, tensor = state.tensors, state.tensors[index]
+    count = tensor.twins_to - tensor.twins_from
+    if count == 1:
+        return
+    shift = state.twins[tensor.twins_from + below(state, count)] - index
+    span = state.twins[tensor.twins_to - 1] - state.twins[tensor.twins_from]
+    period = min(span // (count - 1), _LONGEST_COPY)
+    length = period if below(state, 2) else 1 + below(state, period)
+    start = max(index - length // 2, -shift, 0)
+    for own in range(start, min(start + length, len(state.marks) - max(shift, 0))):
+        twin = tensors[own + shift]
+        if twin.last != NONE and twin.kind == tensors[own].kind:
+            _set(state, own, twin.saved)
+    state.totals[0].work += length // 2
+
+
+@inlined
 def _toggle(state: State, index: int, pending: Array) -> None:
     """Save a tensor that is recomputed, or the reverse. Mostly its siblings go with it."""
     if index == NONE:
@@ -64,7 +89,7 @@ def _toggle(state: State, index: int, pending: Array) -> None:
         _choose_sources(state, index, pending)
 
 
-@helper
+@inlined
 def _choose_sources(state: State, index: int, pending: Array) -> None:
     """Mark the ancestors that dropping a tensor brings into play: where its recomputation stops."""
     tensors, size = state.tensors, state.tensors[index].memory
@@ -88,7 +113,7 @@ def _choose_sources(state: State, index: int, pending: Array) -> None:
                 count += 1
 
 
-@helper
+@inlined
 def _among(values: Array, count: int, value: int) -> bool:
     for position in range(count):  # noqa: SIM110 - Numba cannot compile a generator here
         if values[position] == value:
@@ -96,7 +121,7 @@ def _among(values: Array, count: int, value: int) -> bool:
     return False
 
 
-@helper
+@inlined
 def _set(state: State, index: int, mark: bool) -> None:
     totals = state.totals[0]
     changes = state.tensors[index].free and state.marks[index] != mark
@@ -106,7 +131,7 @@ def _set(state: State, index: int, mark: bool) -> None:
         totals.flipped += 1
 
 
-@helper
+@inlined
 def _neighbour(state: State, start: int, saved: bool) -> int:
     """A tensor in play that is saved, or is not, at the end of a short random walk. Or NONE."""
     index, upwards, skip = start, below(state, 2) == 0, below(state, 3)
@@ -124,7 +149,7 @@ def _neighbour(state: State, start: int, saved: bool) -> int:
     return NONE
 
 
-@helper
+@inlined
 def _stranger(state: State, choices: Array, saved: bool) -> int:
     for _ in range(4):
         index = int(choices[below(state, len(choices))])
@@ -133,20 +158,20 @@ def _stranger(state: State, choices: Array, saved: bool) -> int:
     return NONE
 
 
-@helper
+@inlined
 def _is(state: State, index: int, saved: bool) -> bool:
     tensor = state.tensors[index]
     return bool(tensor.free and tensor.last != NONE and tensor.saved == saved)
 
 
-@helper
+@inlined
 def _source(state: State, index: int) -> int:
     operation = state.operations[state.tensors[index].producer]
     count = operation.reads_to - operation.reads_from
     return int(state.reads[operation.reads_from + below(state, count)]) if count else NONE
 
 
-@helper
+@inlined
 def _result(state: State, index: int) -> int:
     """A result of a forward reader. Readers are ascending, so the forward ones come first."""
     tensor, forward = state.tensors[index], state.totals[0].forward

@@ -1,0 +1,158 @@
+"""Plans one graph for any number of limits.
+
+The bound's minimum cuts give plans to start from, and annealing mends and polishes them until the
+gap is closed. If that finds nothing within the limit, the peak is lowered first, with no regard to
+cost. That stage depends on the limit only in when it stops, so every limit at or above the lowest
+peak that it reports is reached.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from haversack_solver.jit import Array
+from haversack_solver.peak.bounds import cuts
+from haversack_solver.peak.bounds.branching import branched
+from haversack_solver.peak.bounds.pricing import Blend, blend
+from haversack_solver.peak.bounds.relaxation import SAVED
+from haversack_solver.peak.params import PARAMS
+from haversack_solver.peak.problem import Graph
+from haversack_solver.peak.search import starts, state
+from haversack_solver.peak.search.annealer import Annealer
+from haversack_solver.peak.search.state import NEVER
+from haversack_solver.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Found:
+    marks: Array
+    saved: tuple[int, ...]
+    peak_bytes: int
+    saved_bytes: int
+    cost: int
+    lower_bound: int
+    out_of_reach: bool = False
+
+
+def bytes_needed(graph: Graph) -> int:
+    """For the search, the bound, the plans kept, and the plain simulation that checks them."""
+    plans = (
+        PARAMS.frontier_peaks + PARAMS.frontier_savings + PARAMS.crossings
+    ) * graph.forward_tensors
+    simulation = 400 * (graph.operations + len(graph.sizes)) + 80 * len(graph.readers)
+    return state.bytes_needed(graph) + cuts.bytes_needed(graph) + 12 * plans + simulation
+
+
+class Planner:
+    def __init__(self, graph: Graph, effort: int | None, workspace: Workspace) -> None:
+        workspace.charge(bytes_needed(graph))
+        self._graph = graph
+        self._annealer = Annealer(graph, workspace)
+        self.cuts = cuts.Cuts(graph, workspace)
+        self.effort = PARAMS.default_work(len(self._annealer.choices)) if effort is None else effort
+        self.stored = ~np.isin(np.arange(graph.forward_tensors), graph.fused)
+        """The plan that saves all that the forward pass stores anyway."""
+
+    def plan(self, limit: int, known: Sequence[Array], effort: int) -> Found:
+        """The cheapest plan found within the limit or, failing that, at the lowest peak found."""
+        annealer, bound = self._annealer, 0
+        if limit:
+            bound = self._cheapen(limit, [self.stored, *known], effort)
+            if annealer.best_cost < NEVER:
+                return self.found(annealer.best, bound)
+        out_of_reach = bound == NEVER
+        self._lower(limit, known, effort * PARAMS.lowering_share // 100)
+        work = effort * PARAMS.after_lowering_share // 100
+        bound = self._cheapen(max(limit, annealer.best_peak), [annealer.best], work)
+        return self.found(annealer.best, bound, out_of_reach)
+
+    def found(self, marks: Array, bound: int = 0, out_of_reach: bool = False) -> Found:
+        peak, cost = self._annealer.visit(marks)
+        saved = self._annealer.saved()
+        saved_bytes = int(self._graph.sizes[list(saved)].sum())
+        return Found(marks, saved, peak, saved_bytes, cost, bound, out_of_reach)
+
+    def leanest(self, price: int) -> Found:
+        """The cheapest plan at any peak, if each byte saved has this price in the cuts' units."""
+        until = self._until(self.effort, PARAMS.pricing_share)
+        cut, value = self.cuts.cheapest({SAVED: price}, until)
+        return self.found(cut.marks, 0 if price else self.cuts.units.to_cost(value))
+
+    def marks_of(self, saved: Sequence[int]) -> Array:
+        marks = np.zeros(self._graph.forward_tensors, bool)
+        marks[list(saved)] = True
+        return marks
+
+    def warm_up(self) -> None:
+        self.plan(0, [], self.effort)
+        self._annealer.cheapen(self.effort, 1, 1, Fraction(1), goal=-1)
+
+    def _lower(self, limit: int, known: Sequence[Array], work: int) -> None:
+        annealer = self._annealer
+
+        def try_out(marks: Array) -> int:
+            if (peak := annealer.visit(marks)[0]) < annealer.best_peak:
+                annealer.keep()
+            return peak
+
+        annealer.begin(limit)
+        for marks in (self.stored, *known):
+            try_out(marks)
+        if not len(annealer.choices):
+            return
+        starts.Checkpoints(self._graph).search(try_out)
+        for heat, fall, below in PARAMS.lowering:
+            annealer.lower(work // len(PARAMS.lowering), heat, fall, below)
+
+    def _cheapen(self, limit: int, known: Sequence[Array], work: int) -> int:
+        """Returns a lower bound, which is `NEVER` if no plan can fit."""
+        annealer, units = self._annealer, self.cuts.units
+        annealer.begin(limit)
+        room = units.of_bytes(limit)
+        root = blend(self.cuts, room, units.total + 1, self._until(work, PARAMS.pricing_share))
+        if root.bound > units.total:
+            return NEVER
+        bound, price = units.to_cost(root.bound), units.to_price(sum(root.prices.values()))
+        start = self._best_start(limit, price, [*known, *_roundings(root)])
+        given, rounds = annealer.best_cost, len(PARAMS.cheapening)
+        for number, (heat, fall) in enumerate(PARAMS.cheapening, 1):
+            if number == 2 and annealer.best_cost > bound + bound // PARAMS.open_gap:
+                bound = self._branch(room, root, work)
+            goal = bound + bound // PARAMS.closed_gap
+            if annealer.best_cost <= goal:
+                break
+            # A plan that was given only because it fits may be far from any cheap one.
+            is_worthy = annealer.best_cost < (NEVER if number == rounds else given)
+            annealer.visit(annealer.best if is_worthy else start)
+            annealer.cheapen(work // rounds, heat, fall, price, goal)
+        return bound
+
+    def _best_start(self, limit: int, price: Fraction, plans: Sequence[Array]) -> Array:
+        def energy(marks: Array) -> tuple[Fraction, int]:
+            peak, cost = self._annealer.offer(marks)
+            return cost + 3 * price * max(peak - limit, 0), peak
+
+        return min(plans, key=energy)
+
+    def _branch(self, room: int, root: Blend, work: int) -> int:
+        annealer, units = self._annealer, self.cuts.units
+
+        def goal(case: Blend) -> int:
+            for cut in case.shares:
+                if units.to_cost(cut.cost) < annealer.best_cost and cut.held.max() <= room:
+                    annealer.offer(cut.marks)
+            cost = annealer.best_cost
+            return min(units.of_cost(cost - cost // (PARAMS.closed_gap + 2)), units.total + 1)
+
+        bound = branched(self.cuts, room, root, self._until(work, PARAMS.branching_share), goal)
+        return NEVER if bound > units.total else units.to_cost(bound)
+
+    def _until(self, work: int, share: int) -> int:
+        return self.cuts.work + work * share // 100
+
+
+def _roundings(root: Blend) -> list[Array]:
+    plans = [cut.marks for cut in root.shares]
+    return [*plans, *starts.crossings(plans[0], plans[-1], PARAMS.crossings)]

@@ -1,0 +1,1 @@
+"""Finds plans, by annealing over the tensors to save."""
