@@ -30,7 +30,8 @@ def two_ranks(tmp_path, pytestconfig):
 
 def test_ranks_with_other_batches_agree_on_a_peak_plan_when_told_to(two_ranks):
     (large_alone, large), (small_alone, small) = two_ranks("sync_job")
-    assert large_alone["share"] > small_alone["share"] == 0
+    assert large_alone["saved"] != small_alone["saved"]
+    assert large_alone["share"] > 0
     assert large["saved"] == small["saved"] == large_alone["saved"]
     assert large["error"] == small["error"] == 0
 

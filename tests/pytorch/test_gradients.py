@@ -139,13 +139,16 @@ def test_dropout_inside_the_users_checkpoint_is_still_recomputed():
     assert error(actual, expected) < ROUNDING
     checkpointed, plain = registration.graphs
     assert checkpointed.pinned_bytes == plain.pinned_bytes / 2
-    assert checkpointed.recomputed_share > 0
+    assert checkpointed.saved_bytes < plain.saved_bytes
 
 
 def test_dynamic_shapes_are_planned_once_and_keep_gradients():
-    model, batch = mlp(dropout)
+    def job():
+        return mlp(lambda: nn.Sequential(dropout(), nn.Linear(16, 16)))
+
+    model, batch = job()
     expected = gradients(model, batch[:100], dynamic=True)
-    model, batch = mlp(dropout)
+    model, batch = job()
     with haversack.register(budget=0.3) as registration:
         torch.compiler.reset()
         compiled = torch.compile(model, backend="aot_eager", dynamic=True)

@@ -216,7 +216,9 @@ def _scratch(node: fx.Node, call: Call, backend: Backend) -> int:
     if node.op != "call_function" or (backend.fuses and fusion.is_generated(node)):
         return 0
     if is_opaque(node):
-        return max(map(_body_peak, nodes.subgraphs(node)))
+        # Uncompiled, a loop may collect its results before it stacks them.
+        results = nodes.tensors_in(call.result) if call.name == "scan" and not backend.fuses else ()
+        return max(map(_body_peak, nodes.subgraphs(node))) + sum(map(allocated_bytes, results))
     unread = 0
     if isinstance(call.result, tuple | list) and not nodes.aliased_input(node):
         read = {user.args[1] for user in node.users if len(user.args) == 2}
