@@ -18,6 +18,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import fx
+from torch._dispatch.python import no_python_dispatcher
 from torch._functorch import aot_autograd, config, partitioners
 from torch._functorch._aot_autograd.aot_autograd_result import GenericAOTAutogradResult
 
@@ -54,6 +55,7 @@ def install(cache_key: str, budget: float | None, listener: Listener) -> ExitSta
     with ExitStack() as undo:
         for owner, name, wrapper in (
             (partitioners, "choose_saved_values_set", _choosing(solver, budget, listener)),
+            (partitioners, "_sync_decision_cross_ranks", _agreeing()),
             (aot_autograd, "aot_stage2_compile", _compiling(listener)),
             (GenericAOTAutogradResult, "wrap_post_compile", _loading(listener)),
         ):
@@ -89,6 +91,17 @@ def _choosing(solver: Solver, budget: float | None, listener: Listener) -> Calla
         return listener.choose(partition, _compilation.get() or Compilation())
 
     return choose
+
+
+def _agreeing() -> Callable[..., Any]:
+    stock = _stock(partitioners._sync_decision_cross_ranks)
+
+    def agree(*args: Any) -> Any:
+        # Python's dispatcher holds the GIL, and on torch 2.10 a collective can then deadlock.
+        with no_python_dispatcher():
+            return stock(*args)
+
+    return agree
 
 
 def _compiling(listener: Listener) -> Callable[..., Any]:
