@@ -1,6 +1,7 @@
-"""Starts a Haversack server on a free port, runs train.py through it, and stops the server.
+"""Starts a Haversack server on a free port, runs two jobs through it, and stops the server.
 
-Arguments are passed on to train.py.
+The first is plain.py, unchanged, within a limit on all its memory. The second is train.py, which
+compares a budget with a peak. Arguments are passed on to train.py.
 """
 
 from __future__ import annotations
@@ -48,7 +49,13 @@ def main() -> int:
     with running_server() as target:
         print(f"The server is ready on {target}\n", flush=True)
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Silences PyTorch's profiler.
+        limited = ["haversack", "run", "--memory", "50MB", "--target", target]
+        print(*limited, "plain.py", flush=True)
+        subprocess.check_call(
+            [sys.executable, "-m", *limited, Path(__file__).with_name("plain.py")]
+        )
         job = Path(__file__).with_name("train.py")
+        print("\nThe same model's graph alone, under a budget and under a peak", flush=True)
         return subprocess.call([sys.executable, job, "--target", target, *sys.argv[1:]])
 
 

@@ -3,7 +3,7 @@
 PEERS ?= .tools/bench
 DRY ?= .tools/dry
 
-.PHONY: bench bench-report bench-peak bench-peak-report bench-planner test-dry
+.PHONY: bench bench-report bench-peak bench-peak-report bench-planner bench-memory test-dry
 
 $(PEERS)/ready: requirements/bench.txt | setup
 	rm -rf $(PEERS)
@@ -37,3 +37,6 @@ bench-peak-report: setup
 
 bench-planner: setup
 	$(BIN)/python -m benchmarks.planner $(GRAPHS)
+
+bench-memory: setup
+	$(BIN)/python -m benchmarks.memory

@@ -13,9 +13,10 @@ DEVICES = ("dry", "cpu", "cuda")
 _SOME, _OTHERS = ("llama", "moe", "bert", "t5", "unet"), ("qwen", "gpt2", "vit", "resnet")
 JOBS = {
     "dry": [f"{m}:bfloat16" for m in _SOME] + [f"{m}:autocast" for m in _OTHERS],
-    "cpu": [f"{m}:bfloat16" for m in ("llama", *_OTHERS)] + [f"{m}:autocast" for m in _SOME[1:]],
+    "cpu": [f"{m}:bfloat16" for m in ("llama", *_OTHERS[1:])]
+    + [f"{m}:autocast" for m in _SOME[1:]],
 }
-"""Between the dry run and the CPU, a model gets both precisions."""
+"""Between the dry run and the CPU, most models get both precisions."""
 JOBS["cuda"] = JOBS["dry"]
 
 

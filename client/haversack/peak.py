@@ -9,7 +9,7 @@ from haversack.sizes import parse_size
 from haversack_solver.peak.plan import GraphPlan
 
 _FORMS = 'peak takes bytes, a size like "20GiB", a share like "40%", or "min"'
-_PERCENT = re.compile(r"(\d{1,3}(?:\.\d{0,20})?|\.\d{1,20})\s*%", re.ASCII)
+PERCENT = re.compile(r"(\d{1,3}(?:\.\d{0,20})?|\.\d{1,20})\s*%", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Peak:
     def _from_text(cls, text: str) -> "Peak":
         if text.lower() == "min":
             return cls()
-        if percent := _PERCENT.fullmatch(text):
+        if percent := PERCENT.fullmatch(text):
             if not 0 < (share := Fraction(percent[1]) / 100) <= 1:
                 raise ValueError(f"peak={text!r} must be above 0% and at most 100%")
             return cls(share=share)

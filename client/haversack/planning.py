@@ -4,6 +4,7 @@ The fallback is the promise that the service is never why training fails. A job 
 server of its own solver revision, so a plan is the same wherever it was computed, on every rank.
 """
 
+import contextlib
 import os
 import time
 
@@ -11,9 +12,11 @@ from haversack import local, resources
 from haversack.errors import warn
 from haversack.remote.connection import Connection, resolve_timeout
 from haversack.remote.credentials import TLS, Token
+from haversack.step.report import StepReport
+from haversack.v1 import solver_pb2 as pb
 from haversack.wire.knapsack import SOLVE
 from haversack.wire.peak import PLAN_PEAK
-from haversack.wire.rpc import PlanT, ProblemT, Rpc
+from haversack.wire.rpc import REPORT_STEP, PlanT, ProblemT, Rpc
 from haversack_solver import REVISION
 from haversack_solver.errors import Error, InvalidProblem, LimitExceeded
 from haversack_solver.knapsack.plan import Plan
@@ -27,6 +30,7 @@ IN_PROCESS = "in-process"
 _LOCAL_MEMORY_LIMIT = 2 << 30
 # Seconds that a failed server is left alone. It doubles with each further failure.
 _FIRST_PAUSE = 300.0
+_TELLING_SECONDS = 2.0
 
 
 class Planner:
@@ -64,6 +68,16 @@ class Planner:
 
     def plan_peak(self, problem: GraphProblem) -> tuple[Selection, str]:
         return self.ask(PLAN_PEAK, problem)
+
+    def tell(self, step: StepReport) -> None:
+        """Give the server a step's figures, if it is there and takes them at once."""
+        if self._connection is None or time.monotonic() < self._paused_until:
+            return
+        figures = {"limit_bytes": step.limit_bytes, "measured_bytes": step.measured_bytes}
+        request = pb.ReportStepRequest(recomputed_share=step.recomputed_share, **figures)
+        with contextlib.suppress(Error):
+            self._connection.call(REPORT_STEP, request.SerializeToString(), _TELLING_SECONDS)
+        self._connection.channel.close_if_idle()
 
     def close(self) -> None:
         if self._connection is not None:

@@ -3,12 +3,14 @@
 from dataclasses import replace
 from typing import Protocol
 
+import numpy as np
+
 from haversack.errors import RevisionMismatch
 from haversack.recording import RecordedGraph, Recording
 from haversack.wire.peak import PLAN_FRONTIER, PLAN_PEAK
 from haversack.wire.rpc import PlanT, ProblemT, Rpc
 from haversack_solver.errors import InvalidProblem
-from haversack_solver.peak.plan import DEFAULT, GraphPlan, limits_between
+from haversack_solver.peak.plan import DEFAULT, GraphPlan, limits_between, undominated
 from haversack_solver.peak.problem import FrontierProblem, GraphProblem
 from haversack_solver.peak.timeline import Timeline, simulate
 from haversack_solver.stats import Stats
@@ -37,13 +39,20 @@ class RecordedPlanner:
         recorded, unplanned = self.recorded, self.recorded.unplanned_peak_bytes
         graph, has_default = recorded.graph, recorded.default_saved is not None
         if not (has_default and unplanned <= peak_bytes):
-            start = recorded.start if peak_bytes == recorded.peak_bytes else None
-            problem = GraphProblem.of(graph, peak_bytes, effort=self._effort, start=start or ())
+            problem = GraphProblem.of(graph, peak_bytes, effort=self._effort)
+            if peak_bytes == recorded.peak_bytes:  # The job's own question.
+                roomy = graph.with_room(np.array(recorded.room or (), np.int64))
+                problem = GraphProblem.of(
+                    roomy, peak_bytes, effort=self._effort, start=recorded.start or ()
+                )
             selection = self._ask(PLAN_PEAK, problem)
             self.out_of_reach = selection.out_of_reach
             if not (has_default and unplanned <= selection.peak_bytes):
-                plan = GraphPlan.of(problem, selection, recorded.names)
-                return plan, simulate(graph, selection.saved)
+                timeline = simulate(graph, selection.saved)
+                fits = timeline.peak_bytes <= peak_bytes or not peak_bytes
+                self.out_of_reach &= problem.graph is graph
+                plan = GraphPlan.along(graph, timeline, recorded.names, fits, selection.stats)
+                return replace(plan, lower_bound=selection.lower_bound), timeline
         timeline = simulate(graph, recorded.default_saved or ())
         fits = unplanned <= peak_bytes or not peak_bytes
         plan = GraphPlan.along(graph, timeline, recorded.names, fits, Stats(DEFAULT, 0.0, 0))
@@ -56,7 +65,6 @@ class RecordedPlanner:
         except RevisionMismatch:  # A server of revision 1 plans one peak at a time.
             lowest, highest = self.plan(0)[0], self.recorded.unplanned_peak_bytes
             limits = limits_between(lowest.peak_bytes, highest, _SEPARATE_SOLVES)
-            plans = {lowest, *(self.plan(limit)[0] for limit in limits)}
-            return sorted(plans, key=lambda plan: (plan.peak_bytes, plan.cost, plan.saved))
+            return undominated([lowest, *(self.plan(limit)[0] for limit in limits)])
         problem = GraphProblem.of(graph, 0)
         return [GraphPlan.of(problem, point, self.recorded.names) for point in points]

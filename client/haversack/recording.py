@@ -8,15 +8,18 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from haversack.sizes import format_size
+from haversack_solver.columns import column
 from haversack_solver.errors import InvalidProblem, LimitExceeded
 from haversack_solver.knapsack.problem import Problem
 from haversack_solver.peak.problem import COLUMNS, Graph
+
+T = TypeVar("T")
 
 FORMAT = "haversack-recording"
 VERSION = 1
@@ -55,6 +58,8 @@ class RecordedGraph:
     """What PyTorch saves without a budget. Older recordings lack it."""
     start: Sequence[int] | None = None
     """The earlier plan that the job's own started from."""
+    room: Sequence[int] | None = None
+    """Per operation: the bytes by which the job planned to stay below its peak."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +76,14 @@ def write(recording: Recording, folder: Path, name: str) -> Path:
     content = json.dumps(_document(recording), separators=(",", ":"), allow_nan=False) + "\n"
     digest = hashlib.sha256(content.encode()).hexdigest()[:8]
     path = folder / f"{'-'.join(['graph', *re.findall('[0-9]+', name), digest])}.json"
-    partial = folder / f".{os.urandom(8).hex()}.partial"
-    folder.mkdir(parents=True, exist_ok=True)
+    write_whole(path, content)
+    return path
+
+
+def write_whole(path: Path, content: str) -> None:
+    """The file appears whole, or not at all."""
+    partial = path.with_name(f".{os.urandom(8).hex()}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with partial.open("x", encoding="utf-8") as file:
             file.write(content)
@@ -82,7 +93,6 @@ def write(recording: Recording, folder: Path, name: str) -> Path:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
-    return path
 
 
 def _document(recording: Recording) -> dict[str, Any]:
@@ -95,6 +105,10 @@ def _document(recording: Recording) -> dict[str, Any]:
 
 
 def load(path: Path) -> Recording:
+    return read_json(path, FORMAT, parse)
+
+
+def read_json(path: Path, kind: str, parser: Callable[[dict[str, Any]], T]) -> T:
     """Raises `OSError`, or `InvalidProblem` or `LimitExceeded` with the file's name."""
     with path.open("rb") as file:
         content = file.read(MAX_FILE_BYTES + 1)
@@ -102,9 +116,9 @@ def load(path: Path) -> Recording:
         if len(content) > MAX_FILE_BYTES:
             raise LimitExceeded(f"the file is past the limit of {format_size(MAX_FILE_BYTES)}")
         document = json.loads(content)
-        if not isinstance(document, dict) or document.get("format") != FORMAT:
+        if not isinstance(document, dict) or document.get("format") != kind:
             raise InvalidProblem("this is not a recording: make one with `haversack run --record`")
-        return parse(document)
+        return parser(document)
     except (InvalidProblem, LimitExceeded) as error:
         raise type(error)(f"{path}: {error}") from None
     except (RecursionError, ValueError) as error:
@@ -169,6 +183,7 @@ def _parse_graph(section: dict[str, Any]) -> RecordedGraph:
         _indices(section, "saved", graph.forward_tensors),
         _optional_indices(section, "default_saved", graph.forward_tensors),
         _optional_indices(section, "start", graph.forward_tensors),
+        _optional_room(section, graph.operations),
     )
 
 
@@ -195,6 +210,15 @@ def _texts(section: dict[str, Any], name: str, count: int) -> list[str]:
     if not (isinstance(texts, list) and len(texts) == count and {*map(type, texts)} <= {str}):
         raise InvalidProblem(f"{name} must be a list of {count} strings")
     return texts
+
+
+def _optional_room(section: dict[str, Any], operations: int) -> list[int] | None:
+    if section.get("room") is None:
+        return None
+    room: list[int] = column("room", section["room"], signed=True).tolist()
+    if len(room) != operations:
+        raise InvalidProblem(f"room must have an entry for each of the {operations} operations")
+    return room
 
 
 def _optional_indices(section: dict[str, Any], name: str, count: int) -> list[int] | None:

@@ -21,6 +21,21 @@ def memory_limit(root: Path = _ROOT) -> int:
     return min(limits)
 
 
+def memory_in_use(root: Path = _ROOT) -> int:
+    """The part of `memory_limit` that is taken, and that the system could not give back."""
+    meminfo = _fields(root / "proc/meminfo")
+    free = [1024 * meminfo["MemAvailable:"]] if "MemAvailable:" in meminfo else []
+    for folder in _cgroup_folders(root, "memory"):
+        stat = _fields(folder / "memory.stat")
+        taken = stat.get("anon", stat.get("total_rss", 0)) + stat.get(
+            "total_shmem", stat.get("shmem", 0)
+        )
+        limits = _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
+        free += [limit - taken for limit in limits]
+    total = memory_limit(root)
+    return total - max(min([total, *free]), 0)
+
+
 def cpu_count(root: Path = _ROOT) -> int:
     """Whole CPUs, with a fractional quota rounded up."""
     affinity = getattr(os, "sched_getaffinity", None)
@@ -46,6 +61,10 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
 def _numbers(file: Path) -> list[int]:
     """The limits in a cgroup file. No limit is spelled `max` or `-1`, and is left out."""
     return [int(word) for word in _read(file).split() if word.isdigit()]
+
+
+def _fields(file: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, _read(file).splitlines())}
 
 
 def _read(file: Path) -> str:

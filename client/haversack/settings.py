@@ -12,6 +12,7 @@ from haversack._version import __version__
 from haversack.peak import Peak
 from haversack.planning import Planner
 from haversack.remote.credentials import TLS, Token
+from haversack.step.limit import Memory
 from haversack_solver import REVISION
 from haversack_solver.knapsack.problem import Problem
 
@@ -22,6 +23,7 @@ class Settings:
 
     budget: float | None = None
     peak: Peak | None = None
+    memory: Memory | None = None
     on_error: str = "local"
     effort: int | None = None
     record: Path | None = None
@@ -36,6 +38,7 @@ class Settings:
         *,
         budget: object = None,
         peak: object = None,
+        memory: object = None,
         record: str | os.PathLike[str] | None = None,
         **others: Any,
     ) -> Settings:
@@ -47,10 +50,13 @@ class Settings:
                 "give budget or peak, not both: peak='20GiB' limits the memory that a step really "
                 "uses, and budget=0.3 only the share of activations that it saves"
             )
+        if memory is not None and (budget is not None or peak is not None):
+            raise ValueError("memory limits the whole step, so give no budget or peak with it")
         Problem.of([], [], 0, effort=others.get("effort"))
         return cls(
             None if budget is None else _checked_budget(budget),
             None if peak is None else Peak.parse(peak),
+            None if memory is None else Memory.parse(memory),
             # The job may change its directory before it compiles.
             record=None if record is None else Path(record).expanduser().absolute(),
             **others,
@@ -75,6 +81,8 @@ class Settings:
         if self.peak is not None:
             # A job that is to raise must not be served a plan that missed its peak.
             key += f", {self.peak}, on error {self.on_error}"
+        if self.memory is not None:
+            key += ", memory"  # Each compilation adds the room that it is for.
         if self.record is not None:
             # A graph from the cache never reaches the partitioner, and so could not be recorded.
             key += f", recording {os.urandom(8).hex()}"

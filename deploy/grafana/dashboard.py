@@ -179,6 +179,35 @@ def solves() -> list[Panel]:
     ]
 
 
+def jobs() -> list[Panel]:
+    def median_and_highest(histogram: str) -> dict[str, str]:
+        buckets = f"sum by (le) (increase({series(f'haversack_job_{histogram}_bucket')}[$__range]))"
+        return {f"p{p}": f"histogram_quantile({p / 100}, {buckets})" for p in (50, 99)}
+
+    sizes = {
+        f"{kind} {name}": query
+        for kind in ("limit", "peak")
+        for name, query in median_and_highest(f"{kind}_bytes").items()
+    }
+    return [
+        lines(
+            "Job memory", "The limits and measured peaks of ranks under --memory.", "bytes", sizes
+        ),
+        lines(
+            "Limit used",
+            "A settled rank's measured peak over its limit. Above 100%, it does not fit.",
+            "percentunit",
+            median_and_highest("used_ratio"),
+        ),
+        lines(
+            "Recomputed",
+            "The share of its forward flops that a settled rank repeats.",
+            "percentunit",
+            median_and_highest("recomputed_ratio"),
+        ),
+    ]
+
+
 def resources() -> list[Panel]:
     replica = legend("instance")
     return [
@@ -250,7 +279,13 @@ def build() -> Dashboard:
         # Here it may match anything, and so pods that start after the page has loaded.
         .with_variable(choice("instance", 'haversack_build_info{job=~"$job"}').all_value(".*"))
     )
-    rows = {"Overview": overview, "Requests": requests, "Solves": solves, "Resources": resources}
+    rows = {
+        "Overview": overview,
+        "Requests": requests,
+        "Solves": solves,
+        "Jobs": jobs,
+        "Resources": resources,
+    }
     ids = count(1)
     for title, panels in rows.items():
         dashboard.with_row(Row(title).id(next(ids)))

@@ -11,5 +11,5 @@ class Answer:
     size: int
     """Items or nodes in the problem."""
     unproven: bool
-    gap: float
+    gap: float | None
     stats: Stats

@@ -11,7 +11,7 @@ from grpc_health.v1._async import HealthServicer
 from grpc_reflection.v1alpha import reflection
 
 from haversack import __version__
-from haversack.wire.rpc import SERVICE, STATUS
+from haversack.wire.rpc import REPORT_STEP, SERVICE, STATUS
 from haversack_server import admin, listener
 from haversack_server.config import Address, Config
 from haversack_server.logs import log
@@ -33,7 +33,9 @@ class App:
         self._config = config
         self._ready = False
         self._shares = Shares.of(config)
-        self._metrics = Metrics([*(rpc.name for rpc in RPCS), STATUS], config.memory_limit)
+        self._metrics = Metrics(
+            [*(rpc.name for rpc in RPCS), STATUS, REPORT_STEP], config.memory_limit
+        )
         tokens = None if config.token_file is None else Tokens(config.token_file)
         self._service = Service(self._shares, tokens, self._metrics)
         self._health = HealthServicer()

@@ -24,11 +24,15 @@ from haversack_server.lane import Lane
 from haversack_solver import REVISION
 from haversack_solver.knapsack.problem import METHODS
 from haversack_solver.peak.problem import FRONTIER, METHOD
+from haversack_solver.step import problem as step
 
 _SECONDS = [float(f"{digit}e{power}") for power in range(-4, 3) for digit in (1, 2.5, 5)] + [1000]
 _BYTES = [2**power for power in range(14, 41)]
 _SIZES = [digit * 10**power for power in range(1, 7) for digit in (1, 3)]
-_METHODS = (*METHODS, METHOD, FRONTIER)
+_METHODS = (*METHODS, METHOD, FRONTIER, step.METHOD)
+_DEVICE_BYTES = [size << 30 for size in (1, 2, 4, 8, 16, 24, 32, 40, 48, 64, 80, 96, 144, 192, 288)]
+_USED = [0.25, 0.5, 0.7, 0.8, 0.9, 0.95, 1, 1.05, 1.25]
+_SHARES = [0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1]
 _GAPS = [0, 0.001, 0.003, 0.01, 0.02, 0.03, 0.05, 0.1, 0.2, 0.5, 1]
 _GRPC_LABELS = ("grpc_type", "grpc_service", "grpc_method")
 
@@ -109,6 +113,14 @@ class Metrics:
         self._solves = {m: [family.labels(m) for family in families_by_method] for m in _METHODS}
         self._unproven = {method: unproven.labels(method) for method in _METHODS}
 
+        self._jobs = (
+            self._histogram("job_limit_bytes", "The limits of settled jobs.", _DEVICE_BYTES),
+            self._histogram("job_peak_bytes", "Their measured peaks.", _DEVICE_BYTES),
+            self._histogram("job_used_ratio", "Their peaks over their limits.", _USED),
+            self._histogram("job_recomputed_ratio", "The flops that they repeat.", _SHARES),
+        )
+        self._jobs_over = self._counter("jobs_over_limit", "Settled jobs that pass their limit.")
+
     def watch_lane(self, name: str, lane: Lane) -> Callable[[float], None]:
         """Export a lane's state, and return the function that records a wait in its queue."""
         self._depth.labels(name).set_function(lambda: lane.depth)
@@ -122,9 +134,16 @@ class Metrics:
         seconds.observe(answer.stats.seconds)
         peak.observe(answer.stats.peak_bytes)
         size.observe(answer.size)
-        gap.observe(answer.gap)
+        if answer.gap is not None:
+            gap.observe(answer.gap)
         if answer.unproven:
             self._unproven[answer.stats.method].inc()
+
+    def settled(self, limit_bytes: int, measured_bytes: int, recomputed_share: float) -> None:
+        figures = limit_bytes, measured_bytes, measured_bytes / limit_bytes, recomputed_share
+        for histogram, figure in zip(self._jobs, figures, strict=True):
+            histogram.observe(figure)
+        self._jobs_over.inc(measured_bytes > limit_bytes)
 
     def _gauge(self, name: str, text: str, *labels: str) -> Gauge:
         return Gauge(f"haversack_{name}", text, labels, registry=self.registry)
@@ -132,6 +151,6 @@ class Metrics:
     def _counter(self, name: str, text: str, *labels: str) -> Counter:
         return Counter(f"haversack_{name}_total", text, labels, registry=self.registry)
 
-    def _histogram(self, name: str, text: str, buckets: Iterable[float], label: str) -> Histogram:
+    def _histogram(self, name: str, text: str, buckets: Iterable[float], *labels: str) -> Histogram:
         bounds = list(buckets)
-        return Histogram(f"haversack_{name}", text, [label], registry=self.registry, buckets=bounds)
+        return Histogram(f"haversack_{name}", text, labels, registry=self.registry, buckets=bounds)

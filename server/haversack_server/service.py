@@ -16,27 +16,30 @@ import grpc
 from grpc import StatusCode
 
 from haversack.errors import Unavailable
+from haversack.v1 import solver_pb2 as pb
 from haversack.wire import rpc as wire
 from haversack.wire.knapsack import SOLVE
 from haversack.wire.peak import PLAN_FRONTIER, PLAN_PEAK
 from haversack.wire.rpc import Rpc
 from haversack.wire.status import code_of
+from haversack.wire.step import ALLOCATE
 from haversack_server.answer import Answer
 from haversack_server.answers import Answers
 from haversack_server.errors import Overloaded
-from haversack_server.intake import Intake
+from haversack_server.intake import Intake, Upload
 from haversack_server.logs import log
 from haversack_server.memory import SMALL_REQUEST_BYTES, Shares
 from haversack_server.metrics import Metrics
 from haversack_server.scheduler import STOPPING, Scheduler
 from haversack_server.security import Tokens
+from haversack_solver.errors import InvalidProblem
 from haversack_solver.workspace import Footprint
 
 if TYPE_CHECKING:
     Context = grpc.aio.ServicerContext[bytes, bytes]
     Respond = Callable[[Scheduler, dict[str, str], Context], Awaitable["_Response"]]
 
-RPCS: tuple[Rpc[Any, Any], ...] = (SOLVE, PLAN_PEAK, PLAN_FRONTIER)
+RPCS: tuple[Rpc[Any, Any], ...] = (SOLVE, PLAN_PEAK, PLAN_FRONTIER, ALLOCATE)
 T = TypeVar("T")
 _Response = tuple[bytes, dict[str, object]]
 """A reply, and what the log says about it."""
@@ -61,7 +64,7 @@ class Service:
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, Respond] = {rpc.name: functools.partial(self._plan, rpc) for rpc in RPCS}
-        methods[wire.STATUS] = self._status
+        methods |= {wire.STATUS: self._status, wire.REPORT_STEP: self._report_step}
         # As client streams, for the reason given in `intake`.
         handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
             name: grpc.stream_unary_rpc_method_handler(functools.partial(self._handle, name, how))
@@ -122,9 +125,19 @@ class Service:
         self._metrics.calls[wire.STATUS].received.inc()
         return scheduler.status().SerializeToString(), {}
 
-    async def _plan(
-        self, rpc: Rpc[Any, Any], scheduler: Scheduler, metadata: dict[str, str], context: "Context"
+    async def _report_step(
+        self, _scheduler: Scheduler, metadata: dict[str, str], context: "Context"
     ) -> _Response:
+        _, data = await self._read(wire.REPORT_STEP, metadata, context)
+        step = wire.parse_request(pb.ReportStepRequest, data)
+        if not (step.limit_bytes and 0 <= step.recomputed_share <= 1):
+            raise InvalidProblem("limit_bytes must be above 0, and recomputed_share from 0 to 1")
+        self._metrics.settled(step.limit_bytes, step.measured_bytes, step.recomputed_share)
+        return b"", {"limit_bytes": step.limit_bytes, "measured_bytes": step.measured_bytes}
+
+    async def _read(
+        self, name: str, metadata: dict[str, str], context: "Context"
+    ) -> tuple[Upload, bytes]:
         if self._calls > self._max_calls:
             raise Overloaded(f"the server is full, with {self._max_calls} calls open")
 
@@ -132,7 +145,13 @@ class Service:
         # Not before the reply has gone, because each call sends a copy of its own.
         context.add_done_callback(lambda _: upload.close())  # type: ignore[arg-type]
         data = await upload.read(context.read)
-        self._metrics.calls[rpc.name].received.inc()
+        self._metrics.calls[name].received.inc()
+        return upload, data
+
+    async def _plan(
+        self, rpc: Rpc[Any, Any], scheduler: Scheduler, metadata: dict[str, str], context: "Context"
+    ) -> _Response:
+        upload, data = await self._read(rpc.name, metadata, context)
         key = (rpc.name, await _apply(_digest, data))
 
         def decode(data: bytes) -> tuple[object, Footprint]:

@@ -74,7 +74,11 @@ def test_a_version_1_recording_gives_its_knapsack_at_its_own_budget(remote):
 
 def test_a_version_1_recording_gives_its_graph_at_its_own_peak(remote):
     plan = parsed("solve", UNDER_PEAK, remote)
-    assert set(plan) == fields(api.GraphPlan) | {"asked_bytes", "unplanned_peak_bytes"}
+    assert set(plan) == fields(api.GraphPlan) | {
+        "asked_bytes",
+        "unplanned_peak_bytes",
+        "out_of_reach",
+    }
     assert plan["asked_bytes"] == json.loads(UNDER_PEAK.read_text())["graph"]["peak_bytes"]
     assert 0.9 * plan["asked_bytes"] < plan["peak_bytes"] <= plan["asked_bytes"]
 
@@ -84,9 +88,14 @@ def test_a_job_under_a_budget_can_be_planned_for_a_share_of_its_peak(remote):
     assert plan["peak_bytes"] <= plan["asked_bytes"] == plan["unplanned_peak_bytes"] * 65 // 100
 
 
+def test_a_plan_says_how_near_the_best_it_is(remote):
+    assert "% of the best possible" in printed("solve", UNDER_BUDGET, "--peak=65%", remote)
+
+
 def test_a_peak_out_of_reach_shows_the_lowest_plan_and_fails(remote):
     done = haversack("solve", UNDER_PEAK, "--peak=1KiB", remote)
     assert "out of reach: the lowest found is" in complaint(done)
+    assert complaint(done).endswith("It is proven that no plan fits")
     assert ["mm", "blocks.*.gate", "2"] in [row[:3] for row in rows(done.stdout)]
 
 

@@ -113,3 +113,19 @@ tests:
               summary: A Haversack replica is near its memory limit
               description: a uses 95% of its limit.
               runbook: docs/runbook.md#haversackmemorynearlyfull
+
+  - name: one rank over its limit is enough, for an hour
+    interval: 1m
+    input_series:
+      - {series: 'haversack_jobs_over_limit_total{job="haversack"}', values: 0x5 1x80}
+    alert_rule_test:
+      - {alertname: HaversackJobOverLimit, eval_time: 4m, exp_alerts: []}
+      - {alertname: HaversackJobOverLimit, eval_time: 80m, exp_alerts: []}
+      - alertname: HaversackJobOverLimit
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {job: haversack, severity: warning}
+            exp_annotations:
+              summary: A training job holds more than its memory limit
+              description: A rank has settled above its limit in the last hour.
+              runbook: docs/runbook.md#haversackjoboverlimit

@@ -14,6 +14,8 @@ import pytest
 import yaml
 
 import haversack
+from haversack.planning import Planner
+from haversack.step.report import StepReport
 from tests.calls import SMALL, dense
 from tests.deploy.programs import ALERTS, COMPOSE, DASHBOARD, ROOT, daemon, run
 from tests.servers import Server, free_port, wait_until
@@ -37,7 +39,7 @@ class Prometheus:
 
 
 def send_traffic(server):
-    """Six calls: two solves, a cache hit, an unproven plan and two refusals."""
+    """Seven calls: two solves, a cache hit, an unproven plan, two refusals and a job's report."""
     sizes = np.random.default_rng(0).integers(10**6, 10**7, 60)
     with haversack.Client(server.target) as client:
         client.solve(**SMALL)
@@ -47,6 +49,7 @@ def send_traffic(server):
         for _ in range(2):
             with pytest.raises(haversack.LimitExceeded):
                 client.solve(**dense(100, 10**14))
+    Planner(server.target).tell(StepReport(2**36, 2**36, 2**36 + 1, 2**34, 0.25, True, False))
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +77,7 @@ def prometheus(tmp_path_factory):
             daemon(folder, "prometheus", *flags, ready=lambda: prometheus.values("up") == [1, 1])
         )
         send_traffic(server)
-        wait_until(lambda: prometheus.values("sum(grpc_server_handled_total)") == [6])
+        wait_until(lambda: prometheus.values("sum(grpc_server_handled_total)") == [7])
         yield prometheus
 
 
@@ -120,7 +123,7 @@ def test_every_panel_is_described_and_has_data(panel, prometheus, interpolate):
     [
         ("Replicas up", 1),
         ("Solver revisions", 1),
-        ("Not OK", 2 / 6),
+        ("Not OK", 2 / 7),
         ("Answered without solving", 1 / 6),
         ("Unproven plans", 1 / 2),
     ],

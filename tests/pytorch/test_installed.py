@@ -72,7 +72,8 @@ def test_the_demo_runs_from_a_wheel(repository, tmp_path, pytestconfig):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", repository, cwd=tmp_path)
     [wheel] = tmp_path.glob("haversack-*.whl")
     python = install(wheel, tmp_path, pytestconfig.rootpath / "examples")
-    check_job(run(python, "examples/demo.py", *SHORT, cwd=tmp_path))
+    check_job(demo := run(python, "examples/demo.py", *SHORT, cwd=tmp_path))
+    assert "step settled" in demo.stderr
     (tmp_path / "job.py").touch()
     done = run(python.with_name("haversack"), "run", "job.py", cwd=tmp_path)
     assert "no graph was planned" in done.stderr

@@ -127,7 +127,7 @@ def test_a_peak_out_of_reach_gets_the_lowest_plan_and_its_figure(server):
     assert registration.plans == [replace(lowest, fits=False)]
     with (
         haversack.register(server.target, peak=1000, on_error="raise"),
-        pytest.raises(Exception, match=r"LimitExceeded.*cannot reach a peak"),
+        pytest.raises(Exception, match=r"LimitExceeded.*cannot reach a peak.*is proven that no"),
     ):
         gradients(*mlp(depth=12))
 

@@ -50,3 +50,9 @@ def test_an_operator_that_another_runs_counts():
     wrapper = torch.ops.higher_order.with_effects
     assert is_random(call(wrapper, 1, aten.rand.default, [4]))
     assert not is_random(call(wrapper, 1, aten.ones.default, [4]))
+
+
+def test_a_tagged_operator_of_the_users_is_random_whatever_its_arguments():
+    schema, tags = "(Tensor x, float dropout_p) -> Tensor", [torch.Tag.nondeterministic_seeded]
+    torch.library.define("haversack_test::noisy_attention", schema, tags=tags)
+    assert is_random(call(torch.ops.haversack_test.noisy_attention.default, 1, 0.0))

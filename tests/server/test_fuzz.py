@@ -15,9 +15,11 @@ from grpc import StatusCode
 from haversack.v1 import solver_pb2 as pb
 from haversack.wire.knapsack import SOLVE
 from haversack.wire.peak import PLAN_FRONTIER, PLAN_PEAK
+from haversack.wire.step import ALLOCATE
 from tests.calls import bytes_stub, channel
 from tests.servers import Server
 from tests.solver.peak.graphs import columns, priced_columns
+from tests.solver.steps import step_columns
 
 pytestmark = pytest.mark.slow
 
@@ -104,6 +106,16 @@ def graph_request(rng):
     ).SerializeToString()
 
 
+def step_request(rng):
+    step = step_columns(rng.random(), rng.choice([1, 2, 5]), rng.choice([1, 3]))
+    name = rng.choice([name for name in step if name != "ready"])
+    if rng.random() < 0.5:
+        is_index = "graphs" in name or "moments" in name
+        odd = [0, 1, 2**32 - 1] if is_index else [*ODD_INTEGERS, 2**48, -(2**48)]
+        step[name][rng.randrange(len(step[name]))] = rng.choice(odd)
+    return pb.AllocateRequest(**step).SerializeToString()
+
+
 def damage(rng, data):
     data = bytearray(data)
     for _ in range(rng.randint(1, 4)):
@@ -123,8 +135,13 @@ def server(pytestconfig):
 
 @pytest.mark.parametrize(
     ("rpc", "generate"),
-    [(SOLVE, knapsack_request), (PLAN_PEAK, graph_request), (PLAN_FRONTIER, frontier_request)],
-    ids=["knapsack", "peak", "frontier"],
+    [
+        (SOLVE, knapsack_request),
+        (PLAN_PEAK, graph_request),
+        (PLAN_FRONTIER, frontier_request),
+        (ALLOCATE, step_request),
+    ],
+    ids=["knapsack", "peak", "frontier", "step"],
 )
 def test_no_request_crashes_hangs_or_gets_a_bad_plan(server, rpc, generate):
     rng, seen = random.Random(SEED), collections.Counter()

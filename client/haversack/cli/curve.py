@@ -1,12 +1,11 @@
 """`haversack curve`: recomputation against memory over the whole range."""
 
 import math
-from dataclasses import asdict
 from pathlib import Path
 
 import click
 
-from haversack.cli import files, frontier, options, output
+from haversack.cli import files, frontier, options, output, steps
 from haversack.cli.frontier import Point
 from haversack.cli.solver import Solver
 from haversack.cli.source import Source
@@ -14,14 +13,14 @@ from haversack.sizes import format_size
 
 
 @click.command()
-@options.file
+@options.paths
 @options.graph
 @options.target
 @options.effort
 @options.plot
 @options.as_json
 def curve(
-    file: str,
+    paths: tuple[str, ...],
     graph: int | None,
     target: str | None,
     effort: int | None,
@@ -30,12 +29,16 @@ def curve(
 ) -> None:
     """Show what each amount of memory costs in recomputation.
 
-    FILE is anything that `solve` reads. For a recorded graph the memory is the step's peak, and
-    otherwise that of the saved items. The knee is where more memory starts to buy less.
+    FILE is anything that `solve` reads. For a step the memory is the whole job's, for a graph its
+    peak, and otherwise that of the saved items. The knee is where more memory starts to buy less.
 
     \b
-      haversack curve graphs/graph-0-0-1a2b3c4d.json --plot curve.png
+      haversack curve graphs --plot curve.png
     """
+    if folder := files.step_folder(paths):
+        steps.curve(steps.Step(folder, target), plot, as_json)
+        return
+    file = files.choose(paths)
     with output.progress("Reading"):
         source = files.read(file, graph)
     solver = Solver(target, effort, source.recording)
@@ -49,13 +52,7 @@ def curve(
     knee = frontier.knee(points)
 
     if as_json:
-        output.print_json(
-            {
-                "axis": "budget" if recorded is None else "peak",
-                "points": [asdict(point) for point in points],
-                "knee": knee and asdict(knee),
-            }
-        )
+        frontier.print_json("budget" if recorded is None else "peak", points, knee)
     else:
         _print(source, points, knee)
     if plot:
@@ -79,11 +76,4 @@ def _print(source: Source, points: list[Point], knee: Point | None) -> None:
             # Rounded up, so that the share holds the plan.
             shares = (min(math.ceil(1000 * size / full) / 1000, 1) for size in needed)
             columns["run --budget"] = [f"{share:.3f}" for share in shares]
-    columns["Recomputed"] = [output.percent(point.recomputed_share) for point in points]
-    columns[""] = ["knee" if point is knee else "" for point in points]
-    output.print_table(list(columns), zip(*columns.values(), strict=True), labels=0)
-    if knee is None:
-        click.echo("\nThe curve has no knee.")
-    else:
-        cost = output.percent(knee.recomputed_share)
-        click.echo(f"\nThe knee is at {flag} {knee.setting}, which recomputes {cost}.")
+    frontier.print_table(columns, points, knee)

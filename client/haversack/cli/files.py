@@ -9,8 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import click
+
 from haversack import recording
 from haversack.cli import artifact, spreadsheet
+from haversack.cli.output import printable
 from haversack.cli.source import Source
 from haversack.recording import MAX_FILE_BYTES, Recording
 from haversack.sizes import format_size
@@ -44,6 +47,33 @@ def read(file: str, graph: int | None) -> Source:
         return _plain(section, unit)
     except (InvalidProblem, LimitExceeded) as error:
         raise type(error)(f"{name_of(file)}: {error}") from None
+
+
+def step_folder(paths: Sequence[str]) -> Path | None:
+    """The folder, if that is all that was given and it holds a recorded step."""
+    folder = Path(paths[0])
+    return folder if len(paths) == 1 and any(folder.glob("step-*.json")) else None
+
+
+def choose(paths: Sequence[str]) -> str:
+    """Of several recordings, or a folder of them, the graph that holds most."""
+    folders = {
+        path: sorted(Path(path).glob("graph-*.json")) for path in paths if Path(path).is_dir()
+    }
+    found = [str(file) for path in paths for file in folders.get(path, [path])]
+    if not found:
+        raise InvalidProblem(f"{paths[0]}: the folder holds no recording")
+    if len(found) == 1:
+        return found[0]
+
+    def peak(file: str) -> int:
+        graph = recording.load(Path(file)).graph
+        return 0 if graph is None else graph.unplanned_peak_bytes
+
+    largest = max(found, key=peak)
+    note = f"of {len(found)} recordings, this is for the largest graph: {printable(largest)}"
+    click.echo(f"haversack: {note}", err=True)
+    return largest
 
 
 def name_of(file: str) -> str:

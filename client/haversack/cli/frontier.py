@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from fractions import Fraction
 
+import click
+
+from haversack.cli import output
 from haversack.cli.solver import Solver
 from haversack.cli.source import Source
 from haversack.recorded import RecordedPlanner
@@ -40,16 +43,14 @@ def of_graph(planner: RecordedPlanner) -> list[Point]:
         is_better = plan.cost < cheapest[-1].cost or plan.stats.method == DEFAULT
         if is_better and plan.peak_bytes <= unplanned:
             cheapest.append(plan)
-    settings = ["min", *(_at_least(plan.peak_bytes) for plan in cheapest[1:])]
+    settings = ["min", *(at_least(plan.peak_bytes) for plan in cheapest[1:])]
     if len(settings) > 1:
         settings[-1] = "100%"
     pairs = zip(settings, cheapest, strict=True)
-    return _worthwhile(
-        [Point(text, plan.peak_bytes, plan.recomputed_share) for text, plan in pairs]
-    )
+    return worthwhile([Point(text, plan.peak_bytes, plan.recomputed_share) for text, plan in pairs])
 
 
-def _at_least(size: int) -> str:
+def at_least(size: int) -> str:
     """Rounded up, so that it can be typed and still holds the plan."""
     number, unit = format_size(size).split()
     if parse_size(number + unit) < size:
@@ -68,13 +69,15 @@ def of_knapsack(source: Source, solver: Solver, step: Callable[[], None]) -> lis
         recomputed = math.fsum(runtime[item] for item in plan.recomputed)
         points.append(Point(f"{100 * share}%", plan.memory_used, recomputed / total))
         step()
-    return _worthwhile(points)
+    return worthwhile(points)
 
 
-def _worthwhile(points: list[Point]) -> list[Point]:
+def worthwhile(points: list[Point]) -> list[Point]:
     """In order of memory, without repeats and without those that recompute more in more memory."""
     kept: list[Point] = []
-    for point in sorted(points, key=lambda point: (point.memory, point.recomputed_share)):
+    ordered = sorted(points, key=lambda point: (point.memory, point.recomputed_share))
+    # A setting gives the largest plan that rounds to it.
+    for point in {point.setting: point for point in ordered}.values():
         if not kept or (
             point.memory > kept[-1].memory and point.recomputed_share <= kept[-1].recomputed_share
         ):
@@ -100,3 +103,20 @@ def knee(points: Sequence[Point]) -> Point | None:
     if sag(deepest) >= _LEAST_SAG:
         return deepest
     return None if last is points[-1] else last
+
+
+def print_json(axis: str, points: Sequence[Point], knee: Point | None) -> None:
+    rows = [asdict(point) for point in points]
+    output.print_json({"axis": axis, "points": rows, "knee": knee and asdict(knee)})
+
+
+def print_table(columns: dict[str, list[str]], points: Sequence[Point], knee: Point | None) -> None:
+    """The first of `columns` is the flag, with each point's setting."""
+    columns["Recomputed"] = [output.percent(point.recomputed_share) for point in points]
+    columns[""] = ["knee" if point is knee else "" for point in points]
+    output.print_table(list(columns), zip(*columns.values(), strict=True), labels=0)
+    if knee is None:
+        click.echo("\nThe curve has no knee.")
+    else:
+        flag, cost = next(iter(columns)), output.percent(knee.recomputed_share)
+        click.echo(f"\nThe knee is at {flag} {knee.setting}, which recomputes {cost}.")

@@ -7,6 +7,7 @@ import click
 from haversack.extras import require
 from haversack.flags import checked
 from haversack.peak import Peak
+from haversack.step.limit import Memory
 from haversack_solver.knapsack.problem import MAX_EFFORT
 
 _PICTURES = (".png", ".svg", ".pdf")
@@ -15,6 +16,11 @@ _PICTURES = (".png", ".svg", ".pdf")
 def _peak(text: str) -> str:
     """It stays text, because `run` hands it on to `register`."""
     Peak.parse(text)
+    return text
+
+
+def _memory(text: str) -> str:
+    Memory.parse(text)
     return text
 
 
@@ -29,7 +35,9 @@ def _picture(text: str) -> Path:
     return path
 
 
-file = click.argument("file", type=click.Path(exists=True, dir_okay=False, allow_dash=True))
+paths = click.argument(
+    "paths", nargs=-1, required=True, metavar="FILE", type=click.Path(exists=True, allow_dash=True)
+)
 graph = click.option(
     "--graph",
     type=click.IntRange(min=1),
@@ -41,6 +49,12 @@ peak = click.option(
     type=checked(_peak),
     metavar="PEAK",
     help="The most memory that a graph may hold: 20GiB, 40% of the peak without a budget, or min.",
+)
+memory = click.option(
+    "--memory",
+    type=checked(_memory),
+    metavar="MEMORY",
+    help="All that the job's tensors may take on their device: auto, 70GiB, or 90% of the device.",
 )
 target = click.option(
     "--target",
@@ -61,6 +75,8 @@ plot = click.option(
 )
 
 
-def check_one_limit(budget: object, peak: object) -> None:
+def check_one_limit(budget: object, peak: object, memory: object) -> None:
+    if memory is not None and (budget is not None or peak is not None):
+        raise click.UsageError("--memory limits the whole step, so give no --budget or --peak")
     if budget is not None and peak is not None:
         raise click.UsageError("give --budget or --peak, not both")

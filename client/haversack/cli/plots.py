@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
@@ -13,41 +14,85 @@ from haversack.cli.output import percent, printable
 from haversack.cli.source import Source
 from haversack.recording import RecordedGraph
 from haversack.sizes import format_size, parse_size
+from haversack.step.sharing import Sharing
 from haversack_solver.peak.timeline import Timeline
 
 _BLUE, _ORANGE, _GREEN, _GREY = "#0072b2", "#e69f00", "#009e73", "#666666"
 _MOST_TITLE_CHARACTERS = 50
+_FLOPS = "Forward flops recomputed"
 
 
 def draw_curve(
     source: Source, points: Sequence[Point], knee: Point | None, file: str, path: Path
 ) -> None:
+    recorded = source.recording.graph
+    if recorded is None:
+        labels = "--budget", "Memory of the saved items", "Runtime recomputed"
+        _curve(points, knee, 0, source.unit, labels, file, path)
+    else:
+        labels = "--peak", "Peak of the step", _FLOPS
+        _curve(points, knee, recorded.unplanned_peak_bytes, source.unit, labels, file, path)
+
+
+def draw_memory_curve(
+    points: Sequence[Point], knee: Point | None, unplanned: int, folder: str, path: Path
+) -> None:
+    _curve(points, knee, unplanned, 1, ("--memory", "Peak of the job", _FLOPS), folder, path)
+
+
+def _curve(
+    points: Sequence[Point],
+    knee: Point | None,
+    unplanned: int,
+    unit_bytes: int | None,
+    labels: tuple[str, str, str],
+    file: str,
+    path: Path,
+) -> None:
+    """`labels` are the flag and the two axes."""
     figure = Figure((8, 4.8), layout="constrained")
     axes = figure.subplots()
-    recorded = source.recording.graph
-    unplanned = 0 if recorded is None else recorded.unplanned_peak_bytes
     unit, scale = "the file's units", 1.0
-    if source.unit is not None:
-        unit, scale = _unit(max(points[-1].memory * source.unit, unplanned))
-        scale /= source.unit
+    if unit_bytes is not None:
+        unit, scale = _unit(max(points[-1].memory * unit_bytes, unplanned))
+        scale /= unit_bytes
     memory = [point.memory / scale for point in points]
     shares = [point.recomputed_share for point in points]
     axes.plot(memory, shares, "o-", color=_BLUE, markersize=4, clip_on=False, label="Plans")
     if knee is not None:
-        flag = "--budget" if recorded is None else "--peak"
-        label = f"Knee: {flag} {knee.setting} recomputes {percent(knee.recomputed_share)}"
+        label = f"Knee: {labels[0]} {knee.setting} recomputes {percent(knee.recomputed_share)}"
         at = (knee.memory / scale, knee.recomputed_share)
         axes.plot(*at, "o", color=_ORANGE, markersize=11, clip_on=False, label=label)
-    if recorded is None:
-        axes.set(xlabel=f"Memory of the saved items ({unit})", ylabel="Runtime recomputed")
-    else:
+    if unplanned:
         label = f"No budget: {format_size(unplanned)}"
         axes.axvline(unplanned / scale, color=_GREY, linestyle=":", label=label)
-        axes.set(xlabel=f"Peak of the step ({unit})", ylabel="Forward flops recomputed")
+    axes.set(xlabel=f"{labels[1]} ({unit})", ylabel=labels[2])
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_ylim(0, max(1.05 * shares[0], 0.01))
     axes.set_xlim(left=0)
     _save(figure, axes, "Recomputation against memory", file, path)
+
+
+def draw_kinds(sharing: Sharing, limit: int, folder: str, path: Path) -> None:
+    figure = Figure((8, 4.8), layout="constrained")
+    axes = figure.subplots()
+    totals, (saved, running) = sharing.totals(), sharing.by_kind()
+    unit, scale = _unit(sharing.peak_bytes)
+    resident = np.minimum(totals, sharing.profile.resident_bytes)
+    tops = {
+        ("Running graph", _ORANGE): totals,
+        ("Saved", _BLUE): np.maximum(totals - running, resident),
+        ("Gradients, uncompiled code", _GREEN): np.maximum(totals - running - saved, resident),
+        ("Weights, optimizer", _GREY): resident,
+    }
+    for (label, colour), top in tops.items():
+        axes.stairs(top / scale, fill=True, color=colour, label=label)
+    if limit <= 2 * sharing.peak_bytes:
+        axes.axhline(limit / scale, color="black", linestyle="--", label="Limit")
+    axes.set(xlabel="Graph calls and the code between them", ylabel=f"Highest memory ({unit})")
+    axes.set_xlim(0, len(totals))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    _save(figure, axes, f"One step, peaking at {format_size(sharing.peak_bytes)}", folder, path)
 
 
 def draw_step(

@@ -40,6 +40,7 @@ def _share(text: str) -> float:
     help="The share of activations to keep, like 0.3.",
 )
 @options.peak
+@options.memory
 @click.option(
     "--record",
     type=click.Path(file_okay=False, resolve_path=True),
@@ -53,7 +54,7 @@ def _share(text: str) -> float:
     type=click.Choice(["local", "raise"]),
     default="local",
     show_default=True,
-    help="If the server fails or the peak is out of reach: warn and go on, or stop.",
+    help="If the server fails or the limit is out of reach: warn and go on, or stop.",
 )
 @click.option("-m", "as_module", is_flag=True, help="SCRIPT is a module, as in `python -m`.")
 @click.argument("script")
@@ -64,11 +65,11 @@ def run(as_module: bool, script: str, arguments: tuple[str, ...], **settings: An
     Everything after SCRIPT goes to the script, and the exit status is the script's.
 
     \b
-      haversack run --peak 20GiB train.py --lr 3e-4
+      haversack run --memory auto train.py --lr 3e-4
       haversack run --record graphs -m my_project.train
       torchrun --nproc-per-node 8 -m haversack run --budget 0.3 train.py
     """
-    options.check_one_limit(settings["budget"], settings["peak"])
+    options.check_one_limit(settings["budget"], settings["peak"], settings["memory"])
     if not as_module and not Path(script).exists():
         hint = "leave out `python`" if script.startswith("python") else "for a module, use -m"
         raise click.UsageError(f"there is no script {script!r}: {hint}")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from haversack.cli import breakdown, files, options, output
+from haversack.cli import breakdown, files, options, output, steps
 from haversack.cli.solver import Solver
 from haversack.cli.source import Source, format_number
 from haversack.peak import Peak, certainty, quality
@@ -18,26 +18,29 @@ from haversack_solver.knapsack.plan import Plan
 from haversack_solver.peak.plan import GraphPlan
 from haversack_solver.peak.timeline import Timeline, simulate
 
+_NO_STEP = "needs the folder that `haversack run --memory auto --record FOLDER` has written"
 _NO_GRAPH = "needs a graph, which only a recording holds: make one with `haversack run --record`"
 
 
 @click.command()
-@options.file
+@options.paths
 @click.option(
     "--budget",
     metavar="BUDGET",
     help="The memory for saved items: a number in the file's units, 20GiB, or 30% of all items'.",
 )
 @options.peak
+@options.memory
 @options.graph
 @options.target
 @options.effort
 @options.plot
 @options.as_json
 def solve(
-    file: str,
+    paths: tuple[str, ...],
     budget: str | None,
     peak: str | None,
+    memory: str | None,
     graph: int | None,
     target: str | None,
     effort: int | None,
@@ -46,18 +49,35 @@ def solve(
 ) -> None:
     """Show what is saved and what is recomputed.
 
-    FILE is a recording, a JSON or CSV file with `memory` and `runtime`, or PyTorch's
-    min_cut_information artifact, alone or in its TORCH_TRACE log. Without --budget or --peak, the
-    file's own applies. --plot draws a recorded graph's live memory over the step.
+    FILE is a recorded step's folder, a graph's recording, a JSON or CSV file with `memory` and
+    `runtime`, or PyTorch's min_cut_information artifact, alone or in its TORCH_TRACE log. Without
+    a limit, the file's own applies. --plot draws a recording's memory over the step.
 
     \b
+      haversack solve graphs --memory 70GiB --plot step.png
       haversack solve graphs/graph-0-0-1a2b3c4d.json --peak 40% --plot step.png
       haversack solve items.csv --budget 30% --json
     """
-    options.check_one_limit(budget, peak)
+    options.check_one_limit(budget, peak, memory)
+    if budget is None and peak is None and (folder := files.step_folder(paths)):
+        return steps.solve(steps.Step(folder, target), memory, plot, as_json)
+    if memory is not None:
+        raise click.UsageError(f"--memory {_NO_STEP}")
+    return _solve_file(files.choose(paths), graph, budget, peak, (target, effort), plot, as_json)
+
+
+def _solve_file(
+    file: str,
+    graph: int | None,
+    budget: str | None,
+    peak: str | None,
+    where: tuple[str | None, int | None],
+    plot: Path | None,
+    as_json: bool,
+) -> None:
     with output.progress("Reading"):
         source = files.read(file, graph)
-    solver = Solver(target, effort, source.recording)
+    solver = Solver(*where, source.recording)
     recorded = source.recording.graph
     if recorded is None and (peak is not None or plot):
         raise click.UsageError(f"{'--plot' if peak is None else '--peak'} {_NO_GRAPH}")
@@ -139,7 +159,7 @@ def _solve_graph(
     unplanned = recorded.unplanned_peak_bytes
     if as_json:
         extras = {"asked_bytes": asked or None, "unplanned_peak_bytes": unplanned}
-        output.print_json(asdict(plan) | extras)
+        output.print_json(asdict(plan) | extras | {"out_of_reach": solver.graph.out_of_reach})
         return plan, timeline
     output.print_facts(
         {

@@ -4,8 +4,9 @@ A graph travels once, forwards: describe, plan, apply, check. Each part imports 
 
     registration   `register`: the hook, and its undo
     graphs         takes each graph through its policy, and says what happened
+    step/          under `memory`: measures the running job, and gives each call its plan
     recorder       one graph's problems and plan, for `record=`
-    policies/      `budget` and `peak`: from a graph to a choice of saved tensors
+    policies/      `budget`, `peak` and `memory`: from a graph to a choice of saved tensors
     apply/         a choice as edits to the graph, and what the result will really hold
     model/         a graph as an immutable description. It changes nothing
     report         what happened to one graph, and its log line
@@ -14,5 +15,6 @@ A graph travels once, forwards: describe, plan, apply, check. Each part imports 
 
 from haversack.pytorch.registration import Registration, register
 from haversack.pytorch.report import GraphReport, Outcome
+from haversack.step.report import StepReport
 
-__all__ = ["GraphReport", "Outcome", "Registration", "register"]
+__all__ = ["GraphReport", "Outcome", "Registration", "StepReport", "register"]

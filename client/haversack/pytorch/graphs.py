@@ -6,17 +6,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor, fx
+from torch import fx
 
 from haversack.errors import warn
 from haversack.pytorch import recorder
 from haversack.pytorch.apply.surroundings import watched
-from haversack.pytorch.compat import nodes
 from haversack.pytorch.compat.compilation import Compilation, Notes, next_name, takes_activations
-from haversack.pytorch.compat.partition import Joint, Partition, is_nested
+from haversack.pytorch.compat.partition import Partition, is_nested
+from haversack.pytorch.policies import advice
 from haversack.pytorch.policies.budget import BudgetPolicy
+from haversack.pytorch.policies.memory import MemoryPolicy
 from haversack.pytorch.policies.peak import PeakPolicy
 from haversack.pytorch.report import GraphReport, from_cache, log, to_plain
+from haversack.pytorch.step.variants import errand
 from haversack.settings import Settings
 from haversack_solver.peak.plan import GraphPlan
 
@@ -26,17 +28,21 @@ class Graphs:
         self, settings: Settings, observers: Sequence[Callable[[GraphReport], None]]
     ) -> None:
         self._settings, self._observers = settings, observers
-        self._planner = settings.planner()
+        self.planner = settings.planner()
         self._warned_of_parts = False
         self.reports: list[GraphReport] = []
 
     def choose(self, partition: Partition, compilation: Compilation) -> list[fx.Node]:
         settings = self._settings
-        if settings.peak is not None and is_nested():
+        sent = errand.get()
+        if (settings.peak or settings.memory) and is_nested():
             return partition.default_cut  # The graph around it decides.
+        if settings.memory and sent is None:
+            return partition.default_cut  # It does not come from Dynamo, so its calls are not seen.
         name, is_further_part = next_name()
+        arguments = partition, compilation, self.planner, settings
         kind = BudgetPolicy if settings.peak is None else PeakPolicy
-        policy = kind(partition, compilation, self._planner, settings)
+        policy = MemoryPolicy(*arguments, sent.order) if sent else kind(*arguments)
         choice = policy.choose(name)
         report = choice.report
         if settings.record is not None:
@@ -45,7 +51,8 @@ class Graphs:
         note = {
             "report": to_plain(report),
             "warnings": choice.warnings,
-            "returns_loss": _returns_loss(partition.joint),
+            "returns_loss": advice.returns_loss(partition.joint),
+            "figures": policy.figures() if isinstance(policy, MemoryPolicy) else None,
         }
         compilation.notes.append(note)
         self._add(report, note, is_further_part)
@@ -58,14 +65,18 @@ class Graphs:
 
     def watch(self, compiled: Callable[..., Any], notes: Notes) -> Callable[..., Any]:
         report = self.reports[-1] if notes else None
-        if report is None or not isinstance(plan := report.plan, GraphPlan):
+        if (
+            self._settings.memory
+            or report is None
+            or not isinstance(plan := report.plan, GraphPlan)
+        ):
             return compiled
         # At worst, the surroundings hold all that is saved once more.
         has_room = plan.peak_bytes + plan.saved_bytes <= (report.budget_bytes or plan.peak_bytes)
         return compiled if has_room else watched(compiled, report.name, plan.saved_bytes)
 
     def close(self) -> None:
-        self._planner.close()
+        self.planner.close()
 
     def _add(self, report: GraphReport, note: dict[str, Any], is_further_part: bool) -> None:
         for warning in note["warnings"]:
@@ -75,6 +86,8 @@ class Graphs:
             log(f"graph {report.name}: recorded in {report.recording}")
         if self._settings.peak is not None and not self._warned_of_parts:
             self._warn_if_part_of_a_step(report.name, is_further_part, note["returns_loss"])
+        if sent := errand.get():
+            sent.name, sent.figures = report.name, note["figures"]
         self.reports.append(report)
         for observer in self._observers:
             observer(report)
@@ -89,9 +102,3 @@ class Graphs:
             "code, and limits each of several graphs separately, so what they hold adds up. "
             "Compile the model and its loss without graph breaks, or give each graph its share"
         )
-
-
-def _returns_loss(joint: Joint) -> bool:
-    """Whether one of the results that take a gradient is a single number."""
-    tangents = (node.meta["val"] for node in joint.backward if node.name.startswith("tangents"))
-    return any(isinstance(each, Tensor) and nodes.hint(each.numel()) == 1 for each in tangents)

@@ -70,11 +70,13 @@ def _graph(policy: BudgetPolicy | PeakPolicy, report: GraphReport) -> RecordedGr
     candidates = policy.candidates
     description = candidates.description
     graph, asked, saved = description.graph, None, candidates.renamed(policy.saved)
-    start = None
+    start = room = None
     if isinstance(policy, PeakPolicy):
         asked = report.budget_bytes or 0
         if policy.problem is not None:  # The description that gave the plan, as corrected by then.
             graph, saved, start = policy.problem.graph, policy.saved, policy.problem.start
+            if policy.chosen and policy.chosen.room is not None and policy.chosen.room.any():
+                graph, room = graph.with_room(-policy.chosen.room), policy.chosen.room.tolist()
     return RecordedGraph(
         graph,
         [node.name for node in description.tensors[: graph.forward_tensors]],
@@ -84,6 +86,7 @@ def _graph(policy: BudgetPolicy | PeakPolicy, report: GraphReport) -> RecordedGr
         simulate(graph, description.tensors_of(saved)).saved,
         candidates.default.timeline.saved,
         start,
+        room,
     )
 
 

@@ -10,11 +10,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Literal
 
-from haversack.pytorch.compat import hook
+from haversack.pytorch.compat import backends, hook
 from haversack.pytorch.graphs import Graphs
 from haversack.pytorch.report import GraphReport, log
+from haversack.pytorch.step.controller import Controller
 from haversack.remote.credentials import TLS, Token
 from haversack.settings import Settings
+from haversack.step.report import StepReport
 from haversack_solver.knapsack.plan import Plan
 from haversack_solver.peak.plan import GraphPlan
 
@@ -29,6 +31,7 @@ def register(
     *,
     budget: float | None = None,
     peak: int | str | None = None,
+    memory: int | str | None = None,
     on_error: Literal["local", "raise"] = "local",
     effort: int | None = None,
     record: str | os.PathLike[str] | None = None,
@@ -47,8 +50,10 @@ def register(
         peak: Instead of `budget`, the most memory that each graph's forward and backward may
             hold, weights and optimizer state aside: bytes, a size like "20GiB", a share of the
             peak without a budget like "40%", or "min".
+        memory: Instead of either, all that this process's tensors may take on their device:
+            "auto", bytes, a size like "70GiB", or a share of the device like "90%".
         on_error: When the server fails, "local" warns and computes the same plan in this process,
-            and when `peak` is out of reach it warns and uses the lowest plan. "raise" fails the
+            and when a limit is out of reach it warns and uses the lowest plan. "raise" fails the
             compilation.
         effort: A limit on the solver's work, as in `solve`.
         record: A folder to write each graph's problem and plan to, for the `haversack` command.
@@ -59,9 +64,9 @@ def register(
     Returns:
         The registration. It lasts until it is closed, or its `with` block ends.
     """
-    limits = {"budget": budget, "peak": peak, "on_error": on_error, "effort": effort}
+    limits = {"budget": budget, "peak": peak, "memory": memory, "on_error": on_error}
     server = {"target": target, "tls": tls, "token": token, "timeout": timeout}
-    return Registration(Settings.of(record=record, **limits, **server))
+    return Registration(Settings.of(record=record, effort=effort, **limits, **server))
 
 
 class Registration:
@@ -76,6 +81,7 @@ class Registration:
             settings = replace(settings, record=_open[-1]._settings.record)
         self._settings: Settings = settings
         self._graphs = Graphs(settings, observers)
+        self._controller = Controller(settings, self._graphs.planner) if settings.memory else None
         self._superseded = False
         with _lock:
             self._undo = self._install()
@@ -94,6 +100,11 @@ class Registration:
         """The plans made so far, in order."""
         return [graph.plan for graph in self.graphs if graph.plan is not None]
 
+    @property
+    def step(self) -> StepReport | None:
+        """Under `memory`: the latest step that was measured, if any."""
+        return self._controller.report if self._controller else None
+
     def close(self) -> None:
         """Give PyTorch its earlier settings back. Graphs already compiled keep their plans."""
         with _lock:
@@ -106,6 +117,8 @@ class Registration:
             for later in _open[position:]:
                 later._undo = later._install()
         atexit.unregister(self.close)
+        if self._controller:
+            self._controller.close()
         self._graphs.close()
         if not (self.graphs or self._superseded or observers):
             log(
@@ -121,4 +134,8 @@ class Registration:
         self.close()
 
     def _install(self) -> ExitStack:
-        return hook.install(self._settings.cache_key(), self._settings.budget, self._graphs)
+        undo = hook.install(self._settings.cache_key(), self._settings.budget, self._graphs)
+        undo.enter_context(
+            self._controller.install() if self._controller else backends.install(None)
+        )
+        return undo

@@ -171,6 +171,58 @@ class FrontierPoint(_message.Message):
     lower_bound: int
     def __init__(self, saved: _Optional[_Iterable[int]] = ..., peak_bytes: _Optional[int] = ..., cost: _Optional[int] = ..., lower_bound: _Optional[int] = ...) -> None: ...
 
+class AllocateRequest(_message.Message):
+    __slots__ = ("rooms", "call_graphs", "forward_moments", "backward_moments", "graphs", "forward_bytes", "saved_bytes", "backward_bytes", "costs", "ready", "required_revision")
+    ROOMS_FIELD_NUMBER: _ClassVar[int]
+    CALL_GRAPHS_FIELD_NUMBER: _ClassVar[int]
+    FORWARD_MOMENTS_FIELD_NUMBER: _ClassVar[int]
+    BACKWARD_MOMENTS_FIELD_NUMBER: _ClassVar[int]
+    GRAPHS_FIELD_NUMBER: _ClassVar[int]
+    FORWARD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SAVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BACKWARD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    COSTS_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    REQUIRED_REVISION_FIELD_NUMBER: _ClassVar[int]
+    rooms: _containers.RepeatedScalarFieldContainer[int]
+    call_graphs: _containers.RepeatedScalarFieldContainer[int]
+    forward_moments: _containers.RepeatedScalarFieldContainer[int]
+    backward_moments: _containers.RepeatedScalarFieldContainer[int]
+    graphs: _containers.RepeatedScalarFieldContainer[int]
+    forward_bytes: _containers.RepeatedScalarFieldContainer[int]
+    saved_bytes: _containers.RepeatedScalarFieldContainer[int]
+    backward_bytes: _containers.RepeatedScalarFieldContainer[int]
+    costs: _containers.RepeatedScalarFieldContainer[int]
+    ready: _containers.RepeatedScalarFieldContainer[bool]
+    required_revision: int
+    def __init__(self, rooms: _Optional[_Iterable[int]] = ..., call_graphs: _Optional[_Iterable[int]] = ..., forward_moments: _Optional[_Iterable[int]] = ..., backward_moments: _Optional[_Iterable[int]] = ..., graphs: _Optional[_Iterable[int]] = ..., forward_bytes: _Optional[_Iterable[int]] = ..., saved_bytes: _Optional[_Iterable[int]] = ..., backward_bytes: _Optional[_Iterable[int]] = ..., costs: _Optional[_Iterable[int]] = ..., ready: _Optional[_Iterable[bool]] = ..., required_revision: _Optional[int] = ...) -> None: ...
+
+class AllocateResponse(_message.Message):
+    __slots__ = ("options", "fits", "stats", "revision")
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    FITS_FIELD_NUMBER: _ClassVar[int]
+    STATS_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    options: _containers.RepeatedScalarFieldContainer[int]
+    fits: bool
+    stats: Stats
+    revision: int
+    def __init__(self, options: _Optional[_Iterable[int]] = ..., fits: bool = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., revision: _Optional[int] = ...) -> None: ...
+
+class ReportStepRequest(_message.Message):
+    __slots__ = ("limit_bytes", "measured_bytes", "recomputed_share")
+    LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEASURED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RECOMPUTED_SHARE_FIELD_NUMBER: _ClassVar[int]
+    limit_bytes: int
+    measured_bytes: int
+    recomputed_share: float
+    def __init__(self, limit_bytes: _Optional[int] = ..., measured_bytes: _Optional[int] = ..., recomputed_share: _Optional[float] = ...) -> None: ...
+
+class ReportStepResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class Stats(_message.Message):
     __slots__ = ("method", "seconds", "peak_bytes")
     METHOD_FIELD_NUMBER: _ClassVar[int]

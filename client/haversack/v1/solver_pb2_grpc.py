@@ -30,6 +30,16 @@ class SolverServiceStub(object):
                 request_serializer=haversack_dot_v1_dot_solver__pb2.PlanFrontierRequest.SerializeToString,
                 response_deserializer=haversack_dot_v1_dot_solver__pb2.PlanFrontierResponse.FromString,
                 )
+        self.Allocate = channel.unary_unary(
+                '/haversack.v1.SolverService/Allocate',
+                request_serializer=haversack_dot_v1_dot_solver__pb2.AllocateRequest.SerializeToString,
+                response_deserializer=haversack_dot_v1_dot_solver__pb2.AllocateResponse.FromString,
+                )
+        self.ReportStep = channel.unary_unary(
+                '/haversack.v1.SolverService/ReportStep',
+                request_serializer=haversack_dot_v1_dot_solver__pb2.ReportStepRequest.SerializeToString,
+                response_deserializer=haversack_dot_v1_dot_solver__pb2.ReportStepResponse.FromString,
+                )
         self.Status = channel.unary_unary(
                 '/haversack.v1.SolverService/Status',
                 request_serializer=haversack_dot_v1_dot_solver__pb2.StatusRequest.SerializeToString,
@@ -64,6 +74,21 @@ class SolverServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Allocate(self, request, context):
+        """Shares the memory of a training step among its calls of compiled graphs, for the least cost
+        that it finds. Solver revision 1 lacks it, and the next.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReportStep(self, request, context):
+        """Takes the figures of a job whose step has settled, for the server's metrics.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Status(self, request, context):
         """Describes the replica that takes the call. It answers at once, even when it is full.
         """
@@ -88,6 +113,16 @@ def add_SolverServiceServicer_to_server(servicer, server):
                     servicer.PlanFrontier,
                     request_deserializer=haversack_dot_v1_dot_solver__pb2.PlanFrontierRequest.FromString,
                     response_serializer=haversack_dot_v1_dot_solver__pb2.PlanFrontierResponse.SerializeToString,
+            ),
+            'Allocate': grpc.unary_unary_rpc_method_handler(
+                    servicer.Allocate,
+                    request_deserializer=haversack_dot_v1_dot_solver__pb2.AllocateRequest.FromString,
+                    response_serializer=haversack_dot_v1_dot_solver__pb2.AllocateResponse.SerializeToString,
+            ),
+            'ReportStep': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportStep,
+                    request_deserializer=haversack_dot_v1_dot_solver__pb2.ReportStepRequest.FromString,
+                    response_serializer=haversack_dot_v1_dot_solver__pb2.ReportStepResponse.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -153,6 +188,40 @@ class SolverService(object):
         return grpc.experimental.unary_unary(request, target, '/haversack.v1.SolverService/PlanFrontier',
             haversack_dot_v1_dot_solver__pb2.PlanFrontierRequest.SerializeToString,
             haversack_dot_v1_dot_solver__pb2.PlanFrontierResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Allocate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/haversack.v1.SolverService/Allocate',
+            haversack_dot_v1_dot_solver__pb2.AllocateRequest.SerializeToString,
+            haversack_dot_v1_dot_solver__pb2.AllocateResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ReportStep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/haversack.v1.SolverService/ReportStep',
+            haversack_dot_v1_dot_solver__pb2.ReportStepRequest.SerializeToString,
+            haversack_dot_v1_dot_solver__pb2.ReportStepResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -77,7 +77,9 @@ def _decode_reply(data: bytes, problem: GraphProblem, required_revision: int) ->
     selection = Selection(tuple(reply.saved), *figures, rpc.decode_stats(reply.stats))
     if reply.revision == 1:
         if not problem.graph.is_plain:
-            raise RevisionMismatch("the server has solver revision 1, which cannot read this graph")
+            raise RevisionMismatch(
+                "its solver revision 1 cannot read this graph: upgrade the server"
+            )
         selection = replace(selection, cost=simulate(problem.graph, selection.saved).cost)
     return _checked(problem, selection)
 

@@ -16,8 +16,8 @@ from haversack_solver.stats import Stats
 from haversack_solver.workspace import Footprint, Workspace
 
 SERVICE = "haversack.v1.SolverService"
-STATUS = "Status"
-"""The one RPC that plans nothing, and so is no `Rpc`."""
+STATUS, REPORT_STEP = "Status", "ReportStep"
+"""These plan nothing, and so are no `Rpc`."""
 MAX_MESSAGE_BYTES = 32 << 20
 
 REQUEST_BYTES_KEY = "haversack-request-bytes"
@@ -64,8 +64,8 @@ class Rpc(Generic[ProblemT, PlanT]):
     """Items or nodes, for logs and metrics."""
     unproven: Callable[[PlanT], bool]
     """Whether the solver stopped short of its goal."""
-    gap: Callable[[PlanT], float]
-    """How far the plan may be from the best possible, from 0 to 1."""
+    gap: Callable[[PlanT], float | None]
+    """How far the plan may be from the best possible, from 0 to 1, if that is known."""
 
     @functools.cached_property
     def solver(self) -> Solver[ProblemT, PlanT]:

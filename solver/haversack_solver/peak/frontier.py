@@ -7,12 +7,13 @@ least for their cost are minimum cuts, at prices that halve the widest gap betwe
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from fractions import Fraction
 from itertools import pairwise
 
 from haversack_solver.peak import solver
 from haversack_solver.peak.bounds.units import HIGHEST_PRICE
 from haversack_solver.peak.params import PARAMS
-from haversack_solver.peak.plan import Frontier, limits_between
+from haversack_solver.peak.plan import Frontier, limits_between, undominated
 from haversack_solver.peak.planner import Found, Planner
 from haversack_solver.peak.problem import FRONTIER, FrontierProblem, GraphProblem
 from haversack_solver.stats import Stats
@@ -26,11 +27,16 @@ def solve(problem: FrontierProblem, workspace: Workspace) -> Frontier:
     started = time.perf_counter()
     with workspace.scope():
         planner = Planner(problem.graph, problem.effort, workspace)
-        found = [*_by_peak(planner), *_by_saving(planner)]
+        found = [*_by_peak(planner)]
+        # The plans that are furthest from their bounds get a solve of their own.
+        doubtful = sorted(found[2:], key=lambda plan: Fraction(plan.lower_bound, plan.cost or 1))
+        for plan in doubtful[: PARAMS.frontier_retries]:
+            found.append(planner.plan(plan.peak_bytes, [], planner.effort))
+        found += _by_saving(planner)
         floor = planner.leanest(0).lower_bound
         stats = Stats(FRONTIER, time.perf_counter() - started, workspace.peak_bytes)
         points = []
-        for plan in _undominated(found):
+        for plan in undominated(found):
             workspace.check()
             # What bounds a higher peak bounds this one too.
             bounds = (each.lower_bound for each in found if each.peak_bytes >= plan.peak_bytes)
@@ -70,11 +76,3 @@ def _by_saving(planner: Planner) -> list[Found]:
         else:
             settled.add((lean.cost, cheap.cost))
     return hull
-
-
-def _undominated(plans: list[Found]) -> list[Found]:
-    kept: list[Found] = []
-    for plan in sorted(plans, key=lambda p: (p.peak_bytes, p.cost, p.saved_bytes)):
-        if not any(k.cost <= plan.cost and k.saved_bytes <= plan.saved_bytes for k in kept):
-            kept.append(plan)
-    return kept

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from statistics import median
+from typing import Protocol, TypeVar
 
 from haversack_solver.errors import BadPlan
 from haversack_solver.peak.problem import Graph, GraphProblem
@@ -93,6 +94,27 @@ def limits_between(lowest: int, highest: int, count: int) -> list[int]:
     """Above `lowest`, and closer together there, where a curve is steep."""
     steps = (n * (n + count) * (highest - lowest) // (2 * count**2) for n in range(1, count + 1))
     return sorted({lowest + step for step in steps if step > 0})
+
+
+class _Axes(Protocol):
+    @property
+    def peak_bytes(self) -> int: ...
+    @property
+    def saved_bytes(self) -> int: ...
+    @property
+    def cost(self) -> int: ...
+
+
+_Plan = TypeVar("_Plan", bound=_Axes)
+
+
+def undominated(plans: Sequence[_Plan]) -> list[_Plan]:
+    """By ascending peak."""
+    kept: list[_Plan] = []
+    for plan in sorted(plans, key=lambda p: (p.peak_bytes, p.cost, p.saved_bytes)):
+        if not any(k.cost <= plan.cost and k.saved_bytes <= plan.saved_bytes for k in kept):
+            kept.append(plan)
+    return kept
 
 
 def checked_timeline(problem: GraphProblem, selection: Selection) -> Timeline:

@@ -64,8 +64,13 @@ class Planner:
                 return self.found(annealer.best, bound)
         out_of_reach = bound == NEVER
         self._lower(limit, known, effort * PARAMS.lowering_share // 100)
-        work = effort * PARAMS.after_lowering_share // 100
-        bound = self._cheapen(max(limit, annealer.best_peak), [annealer.best], work)
+        low = annealer.best
+        if annealer.best_peak > limit:  # As if this peak had been asked for.
+            bound = self._cheapen(limit := annealer.best_peak, [self.stored, *known], effort)
+            if annealer.best_cost < NEVER:
+                annealer.offer(low)
+                return self.found(annealer.best, bound, out_of_reach)
+        bound = self._cheapen(limit, [low], effort * PARAMS.after_lowering_share // 100)
         return self.found(annealer.best, bound, out_of_reach)
 
     def found(self, marks: Array, bound: int = 0, out_of_reach: bool = False) -> Found:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from haversack_solver.columns import Column, column, require
 from haversack_solver.errors import InvalidProblem, LimitExceeded
 from haversack_solver.knapsack.problem import MAX_EFFORT
 
@@ -20,8 +20,6 @@ FLOPS_PER_BYTE = 10
 MAX_ENTRIES = {"operation": 200_000, "tensor": 200_000, "read": 1_000_000}
 MAX_BYTES = 2**55
 MAX_FLOPS = 2**61
-
-Column = NDArray[np.int64]
 
 _LENGTHS = {
     "operation": ("flops", "moved_bytes", "scratch_bytes"),
@@ -62,7 +60,9 @@ class Graph:
             raise InvalidProblem(f"a graph has no field {min(unknown)!r:.40}")
         graph = cls(
             _integer("forward_operations", forward_operations),
-            **{name: _column(name, columns.get(name, ())) for name in COLUMNS},
+            **{
+                name: column(name, columns.get(name, ()), name == "corrections") for name in COLUMNS
+            },
         )
         _check_lengths(graph)
         _check_indices(graph)
@@ -72,6 +72,11 @@ class Graph:
     def changed(self, **columns: Any) -> "Graph":
         """A checked copy with other values in these columns."""
         return Graph.of(**vars(self) | columns)
+
+    def with_room(self, room: Column) -> "Graph":
+        """One in which every plan holds this much more during each operation."""
+        corrections = self.corrections + room if len(self.corrections) else room
+        return self.changed(corrections=corrections) if room.any() else self
 
     @property
     def operations(self) -> int:
@@ -127,9 +132,9 @@ class GraphProblem:
     def of(
         cls, graph: Graph, peak_bytes: int, *, effort: int | None = None, start: Any = ()
     ) -> "GraphProblem":
-        start = _column("start", start)
-        _require("start", start < graph.forward_tensors, "is not a forward tensor")
-        _require("start", np.diff(start, prepend=-1) > 0, "is out of order")
+        start = column("start", start)
+        require("start", start < graph.forward_tensors, "is not a forward tensor")
+        require("start", np.diff(start, prepend=-1) > 0, "is out of order")
         # No graph is large enough to tell a greater peak from this one.
         peak_bytes = min(_integer("peak_bytes", peak_bytes), 4 * MAX_BYTES)
         return cls(graph, peak_bytes, _effort(effort), tuple(start.tolist()))
@@ -157,20 +162,6 @@ def _integer(name: str, value: Any) -> int:
     return int(value)
 
 
-def _column(name: str, values: Any) -> Column:
-    try:
-        array = np.asarray(values)
-    except ValueError:
-        array = np.asarray(None)
-    if array.ndim != 1 or (len(array) and array.dtype.kind not in "iu"):
-        raise InvalidProblem(f"{name} must be a list of 64-bit integers")
-    column = array.astype(np.int64)
-    if name != "corrections":
-        _require(name, column >= 0, "is negative")
-    column.setflags(write=False)
-    return column
-
-
 def _check_lengths(graph: Graph) -> None:
     for entry, (first, *others) in _LENGTHS.items():
         count, limit = len(getattr(graph, first)), MAX_ENTRIES[entry]
@@ -189,39 +180,34 @@ def _check_lengths(graph: Graph) -> None:
 
 def _check_indices(graph: Graph) -> None:
     for name in ("producers", "readers"):
-        _require(name, getattr(graph, name) < graph.operations, "is not an operation")
-        _require(name, np.diff(getattr(graph, name), prepend=0) >= 0, "is out of order")
+        require(name, getattr(graph, name) < graph.operations, "is not an operation")
+        require(name, np.diff(getattr(graph, name), prepend=0) >= 0, "is out of order")
     for name in ("read_tensors", *_TENSOR_LISTS):
-        _require(name, getattr(graph, name) < len(graph.sizes), "is not a tensor")
-    _require("in_place", np.isin(graph.in_place, graph.producers), "has no result")
+        require(name, getattr(graph, name) < len(graph.sizes), "is not a tensor")
+    require("in_place", np.isin(graph.in_place, graph.producers), "has no result")
     for name in (*_TENSOR_LISTS, "in_place"):
-        _require(name, np.diff(getattr(graph, name), prepend=-1) > 0, "is out of order")
+        require(name, np.diff(getattr(graph, name), prepend=-1) > 0, "is out of order")
     made_before = graph.producers[graph.read_tensors] < graph.readers
-    _require("read_tensors", made_before, "is read before it is made: the graph has a cycle")
+    require("read_tensors", made_before, "is read before it is made: the graph has a cycle")
     for name in ("must_save", "never_save", "fused_differently"):
-        _require(name, getattr(graph, name) < graph.forward_tensors, "is not a forward tensor")
+        require(name, getattr(graph, name) < graph.forward_tensors, "is not a forward tensor")
     for name, other in (
         ("never_save", "must_save"),
         ("never_save", "outputs"),
         ("fused", "outputs"),
     ):
         apart = ~np.isin(getattr(graph, name), getattr(graph, other))
-        _require(name, apart, f"is also in {other}")
+        require(name, apart, f"is also in {other}")
 
 
 def _check_totals(graph: Graph) -> None:
     corrections = graph.corrections
     in_range = (corrections >= -MAX_BYTES) & (corrections <= MAX_BYTES)
-    _require("corrections", in_range, "is not within 2**55 of 0")
+    require("corrections", in_range, "is not within 2**55 of 0")
     if len(corrections) and corrections[-1] < 0:
         raise InvalidProblem("the last of the corrections is negative")
     for name in ("flops", "costs", "save_costs", "moved_bytes", "scratch_bytes", "sizes"):
         limit = MAX_FLOPS if name in ("flops", "costs", "save_costs") else MAX_BYTES
         # Clipped, the running total passes the limit before it can wrap.
         totals = np.cumsum(np.minimum(getattr(graph, name), limit + 1))
-        _require(name, totals <= limit, f"takes the total past 2**{limit.bit_length() - 1}")
-
-
-def _require(name: str, holds: NDArray[np.bool_], complaint: str) -> None:
-    if not holds.all():
-        raise InvalidProblem(f"{name}[{int(holds.argmin())}] {complaint}")
+        require(name, totals <= limit, f"takes the total past 2**{limit.bit_length() - 1}")

@@ -38,10 +38,8 @@ def watched(compiled: Callable[..., Any], name: str, saved_bytes: int) -> Callab
         if runtime.has_saved_tensor_hooks():
             found(_HOOKED)
         results = compiled(*args)
-        if _RETAINED in causes:
-            made = (tensor.grad_fn for tensor in nodes.tensors_in(results) if tensor.grad_fn)
-            if node := next((each for each in made if "CompiledFunction" in each.name()), None):
-                node.register_prehook(before_backward)
+        if _RETAINED in causes and (node := runtime.compiled_node(nodes.tensors_in(results))):
+            node.register_prehook(before_backward)
         return results
 
     return run

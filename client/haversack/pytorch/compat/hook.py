@@ -75,7 +75,8 @@ def _choosing(solver: Solver, budget: float | None, listener: Listener) -> Calla
         joint = Joint.of(joint_graph, node_info)
         if forced := forced_choice.get():
             return forced(joint)
-        if (other := config.activation_memory_budget_solver) != solver:
+        other = config.activation_memory_budget_solver
+        if not (isinstance(other, Solver) and other.partition("; ")[0] == solver):
             # The graph will be cached under the other solver's key, so it must be all its own.
             warn(
                 f"activation_memory_budget_solver was set to {other!r} after "

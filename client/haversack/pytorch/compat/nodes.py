@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from operator import attrgetter
 from typing import Any, cast
 
@@ -22,6 +23,8 @@ WAIT = "_c10d_functional.wait_tensor.default"
 _UNDECLARED_VIEWS = ("aten._unsafe_view.default", "aten.unsafe_split.Tensor", WAIT)
 
 tree_map = _pytree.tree_map
+symbol_values: ContextVar[dict[Any, Any] | None] = ContextVar("haversack_sizes", default=None)
+"""The sizes that a graph is being planned for, if they are not those that it was traced with."""
 
 
 def tensors_in(value: object) -> list[torch.Tensor]:
@@ -144,8 +147,12 @@ def subgraphs(node: fx.Node) -> list[fx.GraphModule]:
 
 
 def hint(size: int | torch.SymInt) -> int:
-    """A symbolic size as it was in the first call, without guarding on it."""
-    return size if isinstance(size, int) else int(_hint(size, fallback=4096))
+    """A symbolic size at `symbol_values` or as in the first call, without guarding on it."""
+    if isinstance(size, int):
+        return size
+    if (values := symbol_values.get()) and (known := size.node.expr.xreplace(values)).is_number:
+        return int(known)
+    return int(_hint(size, fallback=4096))
 
 
 def hints(sizes: Any) -> list[int]:

@@ -1,16 +1,21 @@
-"""Autograd's state while a job runs, fake tensors, and the CPU allocator's events."""
+"""Autograd's state while a job runs, fake tensors, and storages."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake, unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    is_traceable_wrapper_subclass,
+)
 
 DispatchMode = TorchDispatchMode
 
@@ -42,20 +47,36 @@ def only(mode: FakeTensorMode) -> Iterator[None]:
         yield
 
 
-def transient_cpu_bytes(call: Callable[[], object]) -> int:
-    """The most that a call holds beyond its result. This profiler is the calling thread's own."""
-    autograd: Any = torch.autograd
-    experimental = torch._C._profiler._ExperimentalConfig()
-    # Of the five switches, only memory is on.
-    switches = False, True, False, False, False
-    autograd._enable_profiler_legacy(
-        autograd.ProfilerConfig(autograd.ProfilerState.CPU, *switches, experimental)
-    )
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def compiled_node(results: Any) -> Any:
+    """Autograd's node for the call of a compiled graph that gave these results, or None."""
+    made = (getattr(each, "grad_fn", None) for each in results)
+    return next((each for each in made if each and "CompiledFunction" in each.name()), None)
+
+
+def version_of(tensor: torch.Tensor | None) -> int:
+    """It rises with each change in place."""
+    return -1 if tensor is None else int(tensor._version)
+
+
+def is_real(tensor: torch.Tensor) -> bool:
+    return not (is_fake(tensor) or torch._is_functional_tensor(tensor))
+
+
+def storages_of(tensor: torch.Tensor, device: torch.device) -> list[Any]:
+    """Those on the device: of the tensor itself or, as for a DTensor, of its parts."""
+    if is_traceable_wrapper_subclass(tensor):
+        parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [s for p in parts if isinstance(p, torch.Tensor) for s in storages_of(p, device)]
     try:
-        result = call()
-    finally:
-        threads = autograd._disable_profiler_legacy()
-    del result
-    changes = (event.cpu_memory_usage() for events in threads for event in events)
-    live = list(accumulate(changes, initial=0))
-    return max(live) - live[-1]
+        storage = tensor.untyped_storage()
+        return [storage] if tensor.device == device and storage.data_ptr() else []
+    except (RuntimeError, NotImplementedError):  # Sparse, or a wrapper with no memory of its own.
+        return []
+
+
+def cache_folder() -> Path:
+    return Path(cache_dir())

@@ -21,6 +21,10 @@ class Half:
     stored: Mapping[str, bool]
     """By node: whether its result has memory of its own."""
 
+    @property
+    def peak_bytes(self) -> int:
+        return max(held for _, held in self.marks)
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -34,13 +38,7 @@ class Schedule:
 
     @property
     def peak_bytes(self) -> int:
-        return max(held for _, held in (*self.forward.marks, *self.backward.marks))
-
-
-def with_room(graph: Graph, margin: int) -> Graph:
-    """One in which every plan holds `margin` bytes more."""
-    corrections = graph.corrections if len(graph.corrections) else np.zeros_like(graph.flops)
-    return graph.changed(corrections=corrections + margin) if margin else graph
+        return max(self.forward.peak_bytes, self.backward.peak_bytes)
 
 
 def corrected(description: Description, saved: Sequence[int], schedule: Schedule) -> Description:

@@ -52,6 +52,8 @@ def is_random(node: fx.Node) -> bool:
     """Whether the node draws random numbers, itself or in an operator or subgraph that it runs."""
     call = Call.at(node)
     arguments = call.arguments
+    if _has_tag(call, torch.Tag.nondeterministic_seeded) and not call.is_torchs_own:
+        return True
     # Extension kernels, such as flash-attn's, have the argument but not the tag.
     if _has_tag(call, torch.Tag.nondeterministic_seeded) or _declares_chance(call):
         # Attention carries the tag even without dropout, and must stay free to be recomputed.

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from haversack.pytorch.compat import nodes, runtime
+from haversack.pytorch.compat import nodes, profiler
 from haversack.pytorch.model.calls import Call
 
 MOST_FLOPS = 5 * 10**10
@@ -62,7 +63,13 @@ def _measure(operator: Any, arguments: tuple[tuple[str, Any], ...], threads: int
         real = {
             name: each.zeros() if isinstance(each, _Layout) else each for name, each in arguments
         }
-        return runtime.transient_cpu_bytes(lambda: operator(**real))
+        profiler.start()
+        try:
+            result = operator(**real)
+        finally:
+            live = list(accumulate(filter(None, profiler.stop()), initial=0))
+        del result
+        return max(live) - live[-1]
 
     # A new thread has none of this one's fake tensors, autocast or profiler.
     with ThreadPoolExecutor(1) as thread:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import numpy as np
+from torch import Tensor
 
 from haversack.pytorch.compat import nodes, runtime
-from haversack.pytorch.compat.partition import Partition
+from haversack.pytorch.compat.partition import Joint, Partition
 from haversack.pytorch.model.calls import Call
 from haversack.pytorch.model.description import Description, is_opaque
 from haversack.pytorch.model.scratch import allocated_bytes
@@ -23,15 +24,25 @@ _NOTICEABLE_BYTES = 1 << 20
 _WORTH_NAMING = 2
 
 
+def returns_loss(joint: Joint) -> bool:
+    """Whether one of the results that take a gradient is a single number."""
+    tangents = (node.meta["val"] for node in joint.backward if node.name.startswith("tangents"))
+    return any(isinstance(each, Tensor) and nodes.hint(each.numel()) == 1 for each in tangents)
+
+
+def unchecked(candidates: Candidates) -> list[str]:
+    if (error := candidates.check_failure) is None:
+        return []
+    reason = " ".join(repr(error).split())[:200]
+    return [f": its peak is an estimate, since it could not be checked: {reason}"]
+
+
 def doubts(
     partition: Partition, candidates: Candidates, chosen: Candidate, limit: int
 ) -> list[str]:
     description = candidates.description
     unseen = description.operations if chosen.schedule is None or chosen.schedule.is_partial else ()
-    warnings = []
-    if (error := candidates.check_failure) is not None:
-        reason = " ".join(repr(error).split())[:200]
-        warnings.append(f": its peak is an estimate, since it could not be checked: {reason}")
+    warnings = unchecked(candidates)
     for found, cause in (
         (filter(nodes.has_unknown_size, description.tensors), "has a size that depends on data"),
         (filter(is_opaque, unseen), "runs a graph of its own"),

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 from torch import fx
 
 from haversack.pytorch.apply import buffers, edits
@@ -16,6 +17,7 @@ from haversack.pytorch.compat.partition import Choose, Joint, Partition
 from haversack.pytorch.model import trifles
 from haversack.pytorch.model.corrections import Schedule
 from haversack.pytorch.model.description import Backend, Description, describe
+from haversack_solver.columns import Column
 from haversack_solver.peak.problem import GraphProblem
 from haversack_solver.peak.timeline import Timeline, simulate
 
@@ -31,6 +33,8 @@ class Candidate:
     problem: GraphProblem | None = None
     """None for PyTorch's default."""
     lower_bound: int = 0
+    room: Column | None = None
+    """What `problem` adds to its description's corrections."""
 
     @property
     def peak_bytes(self) -> int:
@@ -53,13 +57,49 @@ class Candidates:
         early = [*masks, *joint.named([*self.default_names, *self.renamed(also)])]
         description = describe(joint, early, _backend(joint, compilation))
         self.description = trifles.settled(description, self.default_names)
+        self._offsets = 0, 0
         self.check_failure: Exception | None = None
         # Without the data, the generated code cannot run.
         self._checks = not any(map(nodes.has_unknown_size, joint.graph.nodes))
 
+    def lower_limits(self, forward: int, saved: int) -> None:
+        """The forward pass, and what it saves, are to stay this far below any limit."""
+        self._offsets = forward, saved
+
+    def room(self, margin: int) -> Column:
+        """Per operation: the bytes by which a plan must stay below the limit."""
+        graph, (forward, saved) = self.description.graph, self._offsets
+        room, turn = np.zeros(graph.operations, np.int64), graph.forward_operations
+        room[:turn] = forward
+        # The first incoming gradient arrives when only results and saved tensors are held.
+        if tangents := self.description.tangents[:1]:
+            edge = [*graph.outputs[graph.outputs < graph.forward_tensors], *tangents]
+            room[turn] = max(saved - int(graph.sizes[edge].sum()), 0)
+        return room + margin
+
+    def kept_bytes(self, plan: Timeline) -> int:
+        """What it saves, besides its results."""
+        graph = self.description.graph
+        return int(graph.sizes[np.setdiff1d(plan.saved, graph.outputs).astype(np.int64)].sum())
+
+    def need(self, candidate: Candidate) -> int:
+        """The lowest limit that it keeps to."""
+        (forward, saved), schedule = self._offsets, candidate.schedule
+        if not (forward or saved):
+            return candidate.peak_bytes
+        if schedule is None or schedule.is_partial:
+            graph = self.description.graph.with_room(self.room(0))
+            return simulate(graph, candidate.timeline.saved).peak_bytes
+        kept = self.kept_bytes(candidate.timeline) + saved
+        return max(schedule.forward.peak_bytes + forward, kept, schedule.backward.peak_bytes)
+
+    @cached_property
+    def default_timeline(self) -> Timeline:
+        return simulate(self.description.graph, self.description.tensors_of(self.default_names))
+
     @cached_property
     def default(self) -> Candidate:
-        timeline = simulate(self.description.graph, self.description.tensors_of(self.default_names))
+        timeline = self.default_timeline
         names = [node.name for node in self._partition.default_cut]
         trial = self._compilation.trial(is_planned=False)
         return Candidate(names, timeline, trial, self._check(trial, lambda j: j.named(names)))
@@ -69,7 +109,8 @@ class Candidates:
         description, graph = self.description, self.description.graph
         results = graph.outputs[graph.outputs < graph.forward_tensors].tolist()
         held = {*description.tensors_of(self.default_names), *results, *description.tangents}
-        return int(graph.sizes[list(held)].sum()) <= limit
+        kept = self.kept_bytes(self.default_timeline) + self._offsets[1]
+        return max(int(graph.sizes[list(held)].sum()), kept) <= limit
 
     def planned(self, problem: GraphProblem, saved: Iterable[int]) -> Candidate:
         timeline = simulate(problem.graph, saved)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -12,7 +13,7 @@ from haversack.peak import certainty
 from haversack.planning import IN_PROCESS, Planner
 from haversack.pytorch.compat.compilation import Compilation
 from haversack.pytorch.compat.partition import Partition
-from haversack.pytorch.model.corrections import corrected, with_room
+from haversack.pytorch.model.corrections import corrected
 from haversack.pytorch.policies import Choice, advice
 from haversack.pytorch.policies.candidates import Candidate, Candidates
 from haversack.pytorch.report import GraphReport, Outcome
@@ -28,17 +29,18 @@ from haversack_solver.stats import Stats
 _MARGINS = {False: (0, 1, 5, 20), True: (5, 5, 10, 20)}
 # A plan within this many thousandths of what the model expected is not planned again.
 _TOLERANCE = 20
+_USED = ", and that plan is used"
 
 
 class PeakPolicy:
     def __init__(
         self, partition: Partition, compilation: Compilation, planner: Planner, settings: Settings
     ) -> None:
-        assert settings.peak is not None
         self._partition, self._compilation = partition, compilation
-        self._planner, self._settings, self._peak = planner, settings, settings.peak
+        self._planner, self._settings = planner, settings
+        self._start: Sequence[int] = ()
         self._where, self._stats = IN_PROCESS, Stats(DEFAULT, 0.0, 0)
-        self._chosen: Candidate | None = None
+        self.chosen: Candidate | None = None
         self._out_of_reach = False
         self.saved: list[str] = []
         self.problem: GraphProblem | None = None
@@ -59,21 +61,12 @@ class PeakPolicy:
             self.saved = [node.name for node in self._partition.default_cut]
             return Choice(GraphReport(name, Outcome.NOT_PLANNED), [warning])
 
-        limit = self._peak.in_bytes(candidates.default.peak_bytes if self._peak.share else 0)
-        chosen = self._chosen = self._agreed(candidates, self._best(candidates, limit), limit)
-        self.saved, self.problem = chosen.names, chosen.problem
+        chosen, limit = self._decide(candidates)
+        self.chosen, self.saved, self.problem = chosen, chosen.names, chosen.problem
         plan = self._plan(candidates, chosen, limit)
-        warnings = advice.doubts(self._partition, candidates, chosen, limit)
-        if not plan.fits:
-            warning = (
-                f" cannot reach a peak of {format_size(limit)}: the lowest found is "
-                f"{format_size(plan.peak_bytes)} ({plan.peak_bytes} bytes)"
-            )
-            obstacles = advice.obstacles(candidates.description, self._lowest)
-            obstacles += f". {certainty(self._out_of_reach)}"
-            if self._settings.raises:
-                raise LimitExceeded(f"graph {name}{warning}{obstacles}")
-            warnings.insert(0, f"{warning}, and that plan is used{obstacles}")
+        warnings = self._warnings(candidates, chosen, limit)
+        if self._settings.raises and self._settings.peak and not plan.fits:
+            raise LimitExceeded(f"graph {name}{warnings[0]}".replace(_USED, ""))
         report = GraphReport(
             name,
             Outcome.SOLVED,
@@ -87,41 +80,70 @@ class PeakPolicy:
         return Choice(report, warnings)
 
     def apply(self) -> list[fx.Node]:
-        if self._chosen is not None:
-            self._compilation.adopt(self._chosen.trial)
+        if self.chosen is not None:
+            self._compilation.adopt(self.chosen.trial)
         if self.problem is None:
             return self._partition.joint.named(self.saved)
         return self.candidates.applied(self._partition.joint, self.saved)
 
+    def _decide(self, candidates: Candidates) -> tuple[Candidate, int]:
+        """With the limit that it was chosen for, which is 0 for the lowest."""
+        peak = self._settings.peak
+        assert peak is not None
+        limit = peak.in_bytes(candidates.default.peak_bytes if peak.share else 0)
+        return self._agreed(candidates, self._best(candidates, limit), limit), limit
+
+    def _warnings(self, candidates: Candidates, chosen: Candidate, limit: int) -> list[str]:
+        doubts, lowest = (
+            advice.doubts(self._partition, candidates, chosen, limit),
+            chosen.peak_bytes,
+        )
+        if not limit or lowest <= limit:
+            return doubts
+        obstacles = advice.obstacles(candidates.description, self._lowest)
+        return [
+            f" cannot reach a peak of {format_size(limit)}: the lowest found is "
+            f"{format_size(lowest)} ({lowest} bytes){_USED}{obstacles}. "
+            + certainty(self._out_of_reach and self._is_out_of_reach(candidates, limit)),
+            *doubts,
+        ]
+
     def _best(self, candidates: Candidates, limit: int) -> Candidate:
         """PyTorch's own plan if it fits, else the cheapest that does, else the lowest."""
-        if limit and candidates.default_may_fit(limit) and candidates.default.peak_bytes <= limit:
+        need = candidates.need
+        if limit and candidates.default_may_fit(limit) and need(candidates.default) <= limit:
             return candidates.default
         tried = self._rounds(candidates, limit)
-        if fitting := [each for each in tried if each.peak_bytes <= limit]:
+        if fitting := [each for each in tried if need(each) <= limit]:
             return min(fitting, key=lambda each: each.timeline.cost)
-        lowest = min(tried, key=lambda each: (each.peak_bytes, each.timeline.cost))
-        if candidates.default_may_fit(lowest.peak_bytes):
-            return min(candidates.default, lowest, key=lambda each: each.peak_bytes)
+        lowest = min(tried, key=lambda each: (need(each), each.timeline.cost))
+        if candidates.default_may_fit(need(lowest)):
+            return min(candidates.default, lowest, key=need)
         return lowest
 
     def _rounds(self, candidates: Candidates, limit: int) -> list[Candidate]:
         description = candidates.description
         tried: list[Candidate] = []
         for margin in _MARGINS[self._compilation.for_inductor]:
-            graph = with_room(description.graph, limit * margin // 1000)
-            start = tried[-1].timeline.saved if tried else ()
+            graph = description.graph.with_room(room := candidates.room(limit * margin // 1000))
+            start = tried[-1].timeline.saved if tried else self._start
             problem = GraphProblem.of(graph, limit, effort=self._settings.effort, start=start)
             selection, self._where = self._planner.plan_peak(problem)
             self._stats, self._out_of_reach = selection.stats, selection.out_of_reach
             if any(tuple(each.timeline.saved) == selection.saved for each in tried):
                 break
             latest = candidates.planned(problem, selection.saved)
-            tried.append(replace(latest, lower_bound=selection.lower_bound))
-            if latest.schedule is None or _is_settled(tried, limit):
+            tried.append(replace(latest, lower_bound=selection.lower_bound, room=room))
+            expected = latest.timeline.peak_bytes
+            if latest.schedule is None or _is_settled(candidates.need(latest), expected, limit):
                 break
             description = corrected(description, selection.saved, latest.schedule)
         return tried
+
+    def _is_out_of_reach(self, candidates: Candidates, limit: int) -> bool:
+        """Also without margins, and without corrections that were fitted to one plan."""
+        problem = GraphProblem.of(candidates.description.graph, limit, effort=self._settings.effort)
+        return self._planner.plan_peak(problem)[0].out_of_reach
 
     def _lowest(self, problem: GraphProblem) -> int:
         return self._planner.plan_peak(replace(problem, effort=self._settings.effort))[0].peak_bytes
@@ -150,9 +172,8 @@ class PeakPolicy:
         return replace(plan, peak_bytes=chosen.peak_bytes, saved_bytes=chosen.schedule.saved_bytes)
 
 
-def _is_settled(tried: list[Candidate], limit: int) -> bool:
+def _is_settled(real: int, expected: int, limit: int) -> bool:
     """Whether a corrected description would have nothing better to offer."""
-    real, expected = tried[-1].peak_bytes, tried[-1].timeline.peak_bytes
     is_as_expected = 1000 * abs(real - expected) <= _TOLERANCE * real
     if real <= limit:
         return is_as_expected or 1000 * (limit - real) <= _TOLERANCE * limit

@@ -83,3 +83,13 @@ groups:
           summary: Haversack refuses work
           description: "{{ $value | humanizePercentage }} of calls end in {{ $labels.grpc_code }}."
           runbook: docs/runbook.md#haversackrefusingwork
+
+      - alert: HaversackJobOverLimit
+        expr: |
+          sum by (job, namespace) (increase(haversack_jobs_over_limit_total{job="haversack"}[1h])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: A training job holds more than its memory limit
+          description: A rank has settled above its limit in the last hour.
+          runbook: docs/runbook.md#haversackjoboverlimit

@@ -1,0 +1,50 @@
+"""Whole jobs under `haversack run --memory`, beside themselves unplanned and with checkpoints."""
+
+import re
+import statistics
+import tempfile
+from pathlib import Path
+
+from benchmarks.pages import fill_in, markdown
+from tests.pytorch.metered import run
+
+_JOBS = {"One graph": (), "Block by block": ("blocks",), "A graph break": ("breaks",)}
+_STEPS, _SETTLED = 150, 10
+
+
+def _row(name: str, kinds: tuple[str, ...], folder: Path) -> list[str]:
+    job = "memory_job.py", *kinds, "--backend=inductor", f"--steps={_STEPS}"
+    plain = run(folder, *job)
+    limit = max(plain.of("peak")) * 55 // 100
+    planned = run(folder, *job, flags=[f"--memory={limit}"])
+    ample = run(folder, *job, flags=["--memory=auto"])
+    blocks = run(folder, *job[:1], "checkpoints", *job[1:])
+    base, *seconds = (
+        statistics.quantiles(each.of("seconds")[_SETTLED:], n=10)[0]
+        for each in (plain, planned, blocks, ample)
+    )
+    ours, theirs, watched = (f"{each / base:.3f}" for each in seconds)
+    peaks = planned.of("peak")
+    [share] = re.findall(r"step settled.*recomputes (\d+%)", planned.log)
+    settled = next(step for step in range(_STEPS) if len({*peaks[step:]}) == 1) + 1
+    used = f"{peaks[0] / limit:.0%}, {max(peaks) / limit:.0%}"
+    rival = f"{theirs}, at {max(blocks.of('peak')) / limit:.0%} of the limit"
+    return [name, used, f"{settled}, {planned.compilations}", share, ours, rival, watched]
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        rows = [_row(name, kinds, Path(folder)) for name, kinds in _JOBS.items()]
+    facts = [
+        "Job",
+        "Limit used: first step, highest",
+        "Settles in step, compilations",
+        "Recomputes",
+    ]
+    times = ["Time / unplanned", "A checkpoint on every block", "With ample memory"]
+    print(table := markdown([*facts, *times], rows))
+    fill_in(Path("docs/peak-benchmarks.md"), {"jobs": table})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""`solve` and `curve` on a recorded step: what a limit on the whole job's memory costs."""
+
+from pathlib import Path
+
+import click
+
+from haversack.cli import frontier, output
+from haversack.cli.frontier import Point
+from haversack.planning import Planner
+from haversack.sizes import format_size
+from haversack.step import profile as profiles
+from haversack.step.limit import Memory
+from haversack.step.profile import Profile
+from haversack.step.report import shortfall
+from haversack.step.sharing import Sharing
+from haversack.wire.step import ALLOCATE
+from haversack_solver.errors import InvalidProblem, LimitExceeded
+from haversack_solver.peak.plan import limits_between
+
+_UNLIMITED = 2**47
+
+
+class Step:
+    """The largest pass of a folder's largest step. Each rank records one."""
+
+    def __init__(self, folder: Path, target: str | None) -> None:
+        self._planner = Planner(target or "", on_error="raise", for_job=False)
+        found = [profiles.load(file) for file in sorted(folder.glob("step-*.json"))]
+        passes = [(profile, seen) for profile in found for seen in profile.passes]
+        if not passes:
+            raise InvalidProblem(f"{folder}: its step has no pass that was measured")
+        self.name = str(folder)
+        sharings = (self._best(profile, seen, _UNLIMITED) for profile, seen in passes)
+        self.unplanned = max(sharings, key=lambda sharing: sharing.peak_bytes)
+        self.profile = self.unplanned.profile
+
+    def within(self, limit: int) -> Sharing:
+        return self._best(self.profile, self.unplanned.seen, limit)
+
+    def _best(self, profile: Profile, seen: profiles.Pass, limit: int) -> Sharing:
+        return Sharing.best(
+            profile, seen, limit, lambda p: self._planner.ask(ALLOCATE, p)[0], profile.graphs
+        )
+
+
+def solve(step: Step, memory: str | None, plot: Path | None, as_json: bool) -> None:
+    limit = step.profile.limit_bytes if memory is None else Memory.parse(memory).size
+    if not limit:
+        raise click.UsageError("there is no device here: give --memory a size, like 70GiB")
+    sharing, profile = step.within(step.profile.target_for(limit)), step.profile
+    graphs = _by_graph(sharing)
+    if as_json:
+        figures = {"limit_bytes": limit, "planned_bytes": sharing.peak_bytes}
+        figures |= {"resident_bytes": profile.resident_bytes}
+        figures |= {"unplanned_bytes": step.unplanned.peak_bytes}
+        rest = {"recomputed_share": sharing.recomputed_share, "fits": sharing.peak_bytes <= limit}
+        rows = [dict(zip(("name", "calls", "saved_bytes"), row, strict=True)) for row in graphs]
+        output.print_json(figures | rest | {"graphs": rows})
+    else:
+        peaks = map(format_size, (sharing.peak_bytes, step.unplanned.peak_bytes))
+        output.print_facts(
+            {
+                "Memory": format_size(limit),
+                "Peak": "{}, against {} without a limit".format(*peaks),
+                "Resident": f"{format_size(profile.resident_bytes)} of weights and optimizer",
+                "Recomputed": f"{output.percent(sharing.recomputed_share)} of the forward flops",
+            }
+        )
+        click.echo()
+        cells = [(name, f"{calls:,}", format_size(saved)) for name, calls, saved in graphs]
+        output.print_table(["Graph", "Calls", "Saved by all"], cells, labels=1)
+    if plot:
+        from haversack.cli import plots
+
+        plots.draw_kinds(sharing, limit, step.name, plot)
+    if sharing.peak_bytes > limit:
+        raise LimitExceeded(shortfall(sharing, limit))
+
+
+def curve(step: Step, plot: Path | None, as_json: bool) -> None:
+    lowest, highest = step.within(1), step.unplanned.peak_bytes
+    limits = limits_between(lowest.peak_bytes, highest, frontier.POINTS - 1)
+    sharings = [lowest, *map(step.within, limits)]
+    points = frontier.worthwhile(
+        [
+            Point(
+                frontier.at_least(step.profile.limit_for(s.peak_bytes)),
+                s.peak_bytes,
+                s.recomputed_share,
+            )
+            for s in sharings
+        ]
+    )
+    knee = frontier.knee(points)
+    if as_json:
+        frontier.print_json("memory", points, knee)
+    else:
+        columns = {"--memory": [point.setting for point in points]}
+        columns["Peak"] = [format_size(point.memory) for point in points]
+        frontier.print_table(columns, points, knee)
+    if plot:
+        from haversack.cli import plots
+
+        plots.draw_memory_curve(points, knee, highest, step.name, plot)
+
+
+def _by_graph(sharing: Sharing) -> list[tuple[str, int, int]]:
+    rows: dict[str, tuple[str, int, int]] = {}
+    for call, option in zip(sharing.seen.calls, sharing.options, strict=True):
+        graph = sharing.profile.graphs[call.graph]
+        _, calls, saved = rows.get(call.graph, ("", 0, 0))
+        rows[call.graph] = graph.name, calls + 1, saved + graph.held(option, call.extent).saved
+    return list(rows.values())

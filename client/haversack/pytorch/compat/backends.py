@@ -1,0 +1,158 @@
+"""A graph from Dynamo, which its back end can compile again later with another plan.
+
+This sits below Dynamo, so changing plans needs no guard and no reset, and counts towards no limit
+on recompilations. DDP's buckets each come here alone.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.repro.after_dynamo import WrapBackendDebug
+from torch._dynamo.utils import get_metrics_context, preserve_rng_state
+from torch._functorch import config
+from torch._guards import CompileContext, TracingContext, compile_context, tracing
+
+from haversack.pytorch.compat import nodes
+from haversack.pytorch.compat.partition import Solver
+from haversack.pytorch.compat.patching import holding, replaced
+
+Compiled = Callable[..., Any]
+
+
+def install(adopt: Callable[[Source], Compiled] | None) -> AbstractContextManager[None]:
+    """`adopt` returns what Dynamo is to call for each graph. None puts PyTorch's own way back."""
+    stock = getattr(WrapBackendDebug.__call__, "haversack_wraps", WrapBackendDebug.__call__)
+
+    def call(backend: Any, module: fx.GraphModule, inputs: list[Any], **options: Any) -> Compiled:
+        assert adopt is not None
+        if not torch.is_grad_enabled() or TracingContext.try_get() is None:
+            return stock(backend, module, inputs, **options)
+        return adopt(Source(functools.partial(stock, backend, **options), module, inputs))
+
+    vars(call)["haversack_wraps"] = stock
+    return replaced(WrapBackendDebug, "__call__", stock if adopt is None else call)
+
+
+def is_tracing() -> bool:
+    """DDP calls each bucket on fake tensors, while it compiles the next."""
+    return TracingContext.try_get() is not None
+
+
+class Source:
+    def __init__(
+        self, backend: Callable[..., Any], module: fx.GraphModule, inputs: list[Any]
+    ) -> None:
+        self._backend, self._module, self._inputs = backend, module, list(inputs)
+        self._fake_mode: Any = TracingContext.get().fake_mode
+        self._compile_id = CompileContext.current_compile_id()
+        self._known_guards: int | None = None
+        tensors = nodes.tensors_in(self._inputs)
+        self.device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
+        weights = (each for each in tensors if isinstance(each, torch.nn.Parameter))
+        self.weights = sum(nodes.hint(weight.numel()) for weight in weights)
+
+        values = [node.meta.get("example_value") for node in module.graph.nodes]
+        given = [
+            each.meta.get("example_value") for each in module.graph.find_nodes(op="placeholder")
+        ]
+        self._symbols = {
+            position: value.node.expr
+            for position, value in enumerate(inputs)
+            if isinstance(value, torch.SymInt) and value.node.expr.is_Symbol
+        }
+        self._extent = _extent(values, set(self._symbols.values()))
+        self._positions = tuple(self._symbols)
+        self.traced_sizes = tuple(nodes.hint(inputs[position]) for position in self._positions)
+        self.extent = functools.lru_cache(maxsize=4096)(self._extent_at)
+        layouts = [(t.shape, t.dtype, t.requires_grad) for t in nodes.tensors_in(given)]
+        self.key = hashlib.sha256(f"{module.code}{layouts}".encode()).hexdigest()[:16]
+        """The same in every run of the job."""
+
+    def sizes(self, arguments: Sequence[Any]) -> tuple[int, ...]:
+        """The values of its symbols in one call."""
+        return tuple(arguments[position] for position in self._positions)
+
+    def compile(self, tag: str, sizes: tuple[int, ...]) -> tuple[Compiled, Callable[..., bool]]:
+        """With a test of the sizes that the code is valid for. `tag` joins the cache's key."""
+        is_first, shapes = self._known_guards is None, self._fake_mode.shape_env
+        solver = config.activation_memory_budget_solver
+        with (
+            nullcontext() if is_first else self._as_in_dynamo(),
+            # Ranks compile at times of their own, so they cannot wait for each other here.
+            config.patch(
+                activation_memory_budget_solver=Solver(f"{solver}; {tag}")
+                if isinstance(solver, Solver)
+                else solver,
+                _sync_decision_cross_ranks=False,
+            ),
+            holding(nodes.symbol_values, self._values(sizes)),
+        ):
+            compiled = self._backend(self._module, list(self._inputs))
+        if self._known_guards is None:
+            self._known_guards = len(shapes.guards)
+            return compiled, lambda _: True
+        # Dynamo knows nothing of what a later compilation assumes.
+        guards = [guard.expr for guard in shapes.guards[self._known_guards :]]
+        own = [each for each in guards if each.free_symbols & {*self._symbols.values()}]
+
+        @functools.lru_cache(maxsize=4096)
+        def is_valid(sizes: tuple[int, ...]) -> bool:
+            return all(guard.xreplace(self._values(sizes)) is sympy.true for guard in own)
+
+        return compiled, is_valid
+
+    def keep(self) -> None:
+        """Swap the real inputs, which must be freed, for fakes. Dynamo must still be running."""
+        contexts = TracingContext.get().tensor_to_context
+
+        def fake(value: Any) -> Any:
+            if not isinstance(value, Tensor) or torch._subclasses.fake_tensor.is_fake(value):
+                return value
+            if (context := contexts.get(value)) is None:
+                return self._fake_mode.from_tensor(value, static_shapes=True)
+            source = context.tensor_source
+            return self._fake_mode.from_tensor(value, symbolic_context=context, source=source)
+
+        self._inputs = list(map(fake, self._inputs))
+
+    def release(self) -> None:
+        """It will not be compiled again."""
+        self._inputs = []
+
+    def _values(self, sizes: tuple[int, ...]) -> dict[Any, Any]:
+        return dict(zip(self._symbols.values(), map(sympy.Integer, sizes), strict=False))
+
+    def _extent_at(self, sizes: tuple[int, ...]) -> int:
+        return max(int(self._extent.xreplace(self._values(sizes))), 1)
+
+    @contextmanager
+    def _as_in_dynamo(self) -> Iterator[None]:
+        shapes = self._fake_mode.shape_env
+        with ExitStack() as stack:
+            stack.enter_context(compile_lock)
+            stack.enter_context(compile_context(CompileContext(self._compile_id)))
+            stack.enter_context(tracing(TracingContext(self._fake_mode)))
+            stack.enter_context(preserve_rng_state())
+            stack.enter_context(replaced(shapes, "frozen", False))
+            if not get_metrics_context().in_progress():
+                stack.enter_context(get_metrics_context())
+            yield
+
+
+def _extent(values: Sequence[Any], known: set[Any]) -> Any:
+    """The bytes of all the values whose sizes follow from the known symbols."""
+    total = sympy.Integer(0)
+    for tensor in nodes.tensors_in(values):
+        count = tensor.numel()
+        if isinstance(count, torch.SymInt) and set() < count.node.expr.free_symbols <= known:
+            total += count.node.expr * tensor.element_size()
+    return total

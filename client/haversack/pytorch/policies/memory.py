@@ -1,0 +1,122 @@
+"""Plans one graph for the room that its step has given it, or for a step that is still unknown."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from haversack.planning import Planner
+from haversack.pytorch.compat.compilation import Compilation
+from haversack.pytorch.compat.partition import Partition
+from haversack.pytorch.model.calls import Call
+from haversack.pytorch.model.pins import must_recompute
+from haversack.pytorch.policies import advice
+from haversack.pytorch.policies.candidates import Candidate, Candidates
+from haversack.pytorch.policies.peak import PeakPolicy
+from haversack.settings import Settings
+from haversack.step.profile import Bytes, Order
+from haversack.wire.peak import PLAN_FRONTIER
+from haversack_solver.peak.problem import FrontierProblem
+from haversack_solver.peak.timeline import Timeline, simulate
+
+
+class MemoryPolicy(PeakPolicy):
+    def __init__(
+        self,
+        partition: Partition,
+        compilation: Compilation,
+        planner: Planner,
+        settings: Settings,
+        order: Order,
+    ) -> None:
+        super().__init__(partition, compilation, planner, settings)
+        self._order = order
+        self._frontier: list[Timeline] = []
+
+    def figures(self) -> dict[str, Any] | None:
+        """In built-in types: the option that was chosen, and then estimates of others."""
+        if self.chosen is None:
+            return None
+        candidates, graph = self.candidates, self.candidates.description.graph
+        default = candidates.default_timeline
+
+        def option(held: Bytes, plan: Timeline) -> list[int]:
+            cost = 0 if plan is default else max(plan.cost - default.cost, 0) + 1
+            return [
+                held.forward,
+                held.saved,
+                held.backward,
+                cost,
+                int(graph.flops[plan.rerun].sum()),
+            ]
+
+        chosen = self.chosen
+        estimates = [*self._frontier, default] if self._order.repeats and self._may_vary() else []
+        return {
+            "options": [
+                option(self._checked(chosen), chosen.timeline if chosen.problem else default),
+                *(option(self._held(plan), plan) for plan in estimates),
+            ],
+            "gradient_bytes": int(
+                graph.sizes[graph.outputs[graph.outputs >= graph.forward_tensors]].sum()
+            ),
+            "flops": int(graph.flops[: graph.forward_operations].sum()),
+        }
+
+    def _decide(self, candidates: Candidates) -> tuple[Candidate, int]:
+        if not self._may_vary():
+            return candidates.default, 0
+        room = self._order.room
+        if repeats := self._order.repeats:
+            # Beyond the call that runs, and with a loss outside it for one more.
+            others = repeats - advice.returns_loss(self._partition.joint)
+            graph = candidates.description.graph
+            if others or self._settings.record:
+                problem = FrontierProblem.of(graph, effort=self._settings.effort)
+                points = self._planner.ask(PLAN_FRONTIER, problem)[0].points
+                self._frontier = [simulate(graph, point.saved) for point in points]
+
+            def need(plan: Timeline) -> int:
+                held = self._held(plan)
+                return others * held.saved + max(held.forward, held.backward)
+
+            if need(candidates.default_timeline) <= room.backward:
+                return candidates.default, 0
+            if not others:
+                return self._best(candidates, 0), 0
+            leanest = min(self._frontier, key=need)
+            room, self._start = self._held(leanest), leanest.saved
+            room = Bytes(*(size + size // 50 for size in (room.forward, room.saved, room.backward)))
+        limit = room.backward + self._edge_bytes()
+        candidates.lower_limits(limit - room.forward, limit - room.saved)
+        return self._best(candidates, limit), limit
+
+    def _warnings(self, candidates: Candidates, chosen: Candidate, limit: int) -> list[str]:
+        """The step is measured, which settles most doubts."""
+        return advice.unchecked(candidates)
+
+    def _may_vary(self) -> bool:
+        """A collective that is rerun has its place by plan, and ranks must agree on their order."""
+        calls = (node for node in self._partition.joint.forward if must_recompute(node))
+        return not any(Call.at(node).is_collective for node in calls)
+
+    def _edge_bytes(self) -> int:
+        """Its results and their incoming gradients, which the backward pass starts with."""
+        description, graph = self.candidates.description, self.candidates.description.graph
+        results = graph.outputs[graph.outputs < graph.forward_tensors]
+        return int(graph.sizes[np.union1d(results, description.tangents).astype(np.int64)].sum())
+
+    def _held(self, plan: Timeline) -> Bytes:
+        graph = self.candidates.description.graph
+        turn, live = graph.forward_operations, plan.live_bytes
+        backward = max(max(live[turn:], default=0) - self._edge_bytes(), 0)
+        return Bytes(max(live[:turn], default=0), self.candidates.kept_bytes(plan), backward)
+
+    def _checked(self, chosen: Candidate) -> Bytes:
+        model = self._held(simulate(self.candidates.description.graph, chosen.timeline.saved))
+        if chosen.schedule is None or chosen.schedule.is_partial:
+            return model
+        backward = max(chosen.schedule.backward.peak_bytes - self._edge_bytes(), 0)
+        return replace(model, forward=chosen.schedule.forward.peak_bytes, backward=backward)

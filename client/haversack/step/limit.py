@@ -1,0 +1,38 @@
+"""The forms in which a user gives the memory of a job."""
+
+import numbers
+from dataclasses import dataclass
+from fractions import Fraction
+
+from haversack.peak import PERCENT
+from haversack.sizes import parse_size
+
+_FORMS = 'memory takes "auto", bytes, a size like "70GiB", or a share of the device like "90%"'
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A number of bytes, a share of the device, or neither for all that is free."""
+
+    size: int = 0
+    share: Fraction | None = None
+
+    @classmethod
+    def parse(cls, value: object) -> "Memory":
+        if isinstance(value, str):
+            text = value.strip()
+            if text.lower() == "auto":
+                return cls()
+            if percent := PERCENT.fullmatch(text):
+                if not 0 < (share := Fraction(percent[1]) / 100) <= 1:
+                    raise ValueError(f"memory={text!r} must be above 0% and at most 100%")
+                return cls(share=share)
+            try:
+                value = parse_size(text)
+            except ValueError:
+                raise ValueError(f"{_FORMS}, not {text!r}") from None
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{_FORMS}, not {value!r}")
+        if int(value) < 1 << 10:
+            raise ValueError(f"memory={value!r} is under 1 KiB: add a unit, like 70GiB")
+        return cls(size=int(value))

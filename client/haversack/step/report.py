@@ -1,0 +1,53 @@
+"""What happened to a training step, as a record and as the line that the user sees."""
+
+from dataclasses import dataclass
+
+from haversack.sizes import format_size
+from haversack.step.sharing import Sharing
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """The latest step that was measured."""
+
+    limit_bytes: int
+    planned_bytes: int
+    measured_bytes: int
+    resident_bytes: int
+    """Held when the step starts: weights, optimizer state and the like."""
+    recomputed_share: float
+    """Of the flops of the compiled graphs' forward passes."""
+    settled: bool
+    """Whether its plans stay as they are, for batches of its size."""
+    fits: bool
+
+    def __str__(self) -> str:
+        return (
+            f"step {'settled' if self.settled else 'measured'}: "
+            f"peak {format_size(self.measured_bytes)} of {format_size(self.limit_bytes)} "
+            f"({format_size(self.planned_bytes)} planned), "
+            f"of which {format_size(self.resident_bytes)} is weights and optimizer, "
+            f"recomputes {self.recomputed_share:.0%}"
+        )
+
+
+def shortfall(sharing: Sharing, limit: int) -> str:
+    """What takes the memory at the peak of the lowest plans, and what would help."""
+    profile, moment = sharing.profile, int(sharing.totals().argmax())
+    graphs = sum(int(kind[moment]) for kind in sharing.by_kind())
+    rest = profile.carried_bytes + sharing.seen.outside[moment]
+    return out_of_reach(limit, profile.resident_bytes, max(rest, 0), graphs + min(rest, 0))
+
+
+def out_of_reach(limit: int, resident: int, outside: int, graphs: int) -> str:
+    parts = {
+        "weights and optimizer state": (resident, "shard them, or use a smaller optimizer"),
+        "gradients and uncompiled code": (outside, "compile the loss, or use a fused optimizer"),
+        "the compiled graphs": (graphs, "use a smaller batch, and accumulate gradients"),
+    }
+    sizes = ", ".join(f"{format_size(size)} for {name}" for name, (size, _) in parts.items())
+    return (
+        f"the step cannot fit in {format_size(limit)}: with the lowest plans it needs about "
+        f"{format_size(resident + outside + graphs)} ({sizes}). Give it more memory, or "
+        f"{max(parts.values())[1]}"
+    )

@@ -1,0 +1,46 @@
+"""Runs an unchanged script in a process whose tensors are counted from outside."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+_FOLDER = Path(__file__).parent
+_TWO_RANKS = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+_LOOPBACK = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+
+
+@dataclass
+class Run:
+    steps: list
+    log: str
+
+    def of(self, name, rank=0):
+        return [step[name] for step in self.steps if step["rank"] == rank]
+
+    @property
+    def compilations(self):
+        return self.log.count("haversack: graph ")
+
+
+def run(folder, script, *arguments, flags=(), ranks=1):
+    """With `flags` it runs under `haversack run`. `folder` keeps the meter and the caches."""
+    meter = folder / "meter.so"
+    if not meter.exists():
+        source = _FOLDER / "tensor_meter.c"
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", meter], check=True)
+    launcher = [*_TWO_RANKS, *_LOOPBACK] if ranks == 2 else []
+    command = ["-m", "haversack", "run", *flags] if flags else []
+    variables = {"LD_PRELOAD": str(meter), "TORCHINDUCTOR_CACHE_DIR": str(folder / "cache")}
+    variables |= {"TORCHINDUCTOR_AUTOGRAD_CACHE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(
+        [sys.executable, *launcher, *command, _FOLDER / script, *arguments],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    lines = (line for line in done.stdout.splitlines() if line.startswith('{"rank"'))
+    return Run(list(map(json.loads, lines)), done.stderr)

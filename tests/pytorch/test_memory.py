@@ -1,0 +1,196 @@
+"""`register(memory=...)` in this process: its report, its warnings, and what it puts up with."""
+
+import gc
+import types
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import haversack
+from haversack import HaversackWarning, resources
+from haversack.pytorch.step.meters import AcceleratorMeter, Reading
+from tests.pytorch.steps import Block, blocks
+
+pytestmark = pytest.mark.filterwarnings("error::haversack.HaversackWarning")
+
+
+@pytest.fixture(autouse=True)
+def _no_stored_profile(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+
+
+def train(steps=3, by_block=False, between=lambda step: None, **options):
+    """The losses of a job whose activations take about 15 MB."""
+    torch.compiler.reset()
+    gc.collect()
+    model, batch = blocks(partial(Block, between=nn.Dropout), **options)
+    for module in model.layers if by_block else [model]:
+        module.compile(backend="aot_eager")
+    optimizer, losses = torch.optim.Adam(model.parameters()), []
+    for step in range(steps):
+        between(step)
+        (loss := model(batch.repeat(4, 1))).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def tight():
+    """A limit that takes a fifth of the job's activations, whatever else this process holds."""
+    with haversack.register(memory="1TB") as registration:
+        train(2)
+    return registration.step.measured_bytes - 3_000_000
+
+
+def test_with_ample_memory_it_is_pytorchs_own_plan_compiled_once():
+    with haversack.register(memory="auto") as registration:
+        assert registration.step is None
+        train()
+    step, [plan] = registration.step, registration.plans
+    assert (plan.stats.method, step.settled, step.fits) == ("default", True, True)
+    assert step.resident_bytes < step.measured_bytes < step.limit_bytes < resources.memory_limit()
+    assert step.planned_bytes == pytest.approx(step.measured_bytes, rel=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by_block", [False, True])
+def test_losing_the_server_midway_changes_no_plan_and_no_loss(
+    start_server, by_block, monkeypatch, tmp_path
+):
+    limit, server, expected = tight(), start_server(), train(by_block=by_block)
+    with haversack.register(memory=limit) as alone:
+        train(by_block=by_block)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "other"))
+    with (
+        haversack.register(server.target, memory=limit) as served,
+        pytest.warns(HaversackWarning, match="in-process instead"),
+    ):
+        losses = train(by_block=by_block, between=lambda step: step == 1 and server.kill())
+    assert losses == expected
+    assert [plan.saved for plan in served.plans] == [plan.saved for plan in alone.plans]
+    assert served.step.fits
+    assert served.step.recomputed_share > 0
+
+
+def test_a_limit_that_cannot_be_met_is_named_before_the_first_step():
+    with haversack.register(memory="500KB") as registration, pytest.warns(HaversackWarning) as seen:
+        train(between=lambda step: step == 1 and seen[0])
+    [warning] = [each for each in seen if each.category is HaversackWarning]
+    assert "for weights and optimizer state" in str(warning.message)
+    assert not registration.step.fits
+    assert registration.step.recomputed_share > 0.2
+    with (
+        haversack.register(memory="400KB", on_error="raise"),
+        pytest.raises(Exception, match="cannot fit"),
+    ):
+        train()
+
+
+@pytest.mark.parametrize(
+    ("damage", "is_used"),
+    [(str, True), (lambda text: text[:-9], False), (lambda text: text.replace("1", "-1"), False)],
+    ids=["whole", "cut short", "out of range"],
+)
+def test_a_second_run_starts_settled_unless_its_profile_is_damaged(tmp_path, damage, is_used):
+    with haversack.register(memory="1TB"):
+        train(depth=1)
+    [file] = tmp_path.glob("haversack/*.json")
+    file.write_text(damage(file.read_text()))
+    with haversack.register(memory="1TB") as registration:
+        train(1, depth=1)
+    assert registration.step.settled == is_used
+
+
+@pytest.mark.slow
+def test_a_checkpoint_around_compiled_blocks_gets_the_same_plan_twice():
+    def run(layers, x):
+        for layer in layers[:-1]:
+            x = checkpoint(layer, x, use_reentrant=False)
+        return layers[-1](x)
+
+    limit, expected = tight(), train(by_block=True, run=run)
+    with haversack.register(memory=limit):
+        assert train(by_block=True, run=run) == expected
+
+
+def test_the_job_may_start_a_profiler_of_its_own():
+    def run(layers, x):
+        x = layers[0](x)
+        with torch.profiler.profile() as trace:
+            x = layers[1:](x)
+        assert trace.events()
+        return x
+
+    with haversack.register(memory="1TB"):
+        assert len(train(by_block=True, run=run)) == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"memory": 0.5}, TypeError),
+        ({"memory": "120%"}, ValueError),
+        ({"memory": 70}, ValueError),
+        ({"memory": "auto", "peak": "min"}, ValueError),
+    ],
+)
+def test_bad_limits_are_refused(options, error):
+    with pytest.raises(error, match="memory"):
+        haversack.register(**options)
+
+
+def test_an_accelerators_peaks_come_from_its_statistics_without_a_reset(monkeypatch):
+    counts = iter([(100, 150, 1000), (300, 400, 1500), (320, 400, 1550), (100, 400, 2500)])
+
+    def memory_stats(_device):
+        names = (f"allocated_bytes.all.{name}" for name in ("current", "peak", "allocated"))
+        return dict(zip(names, next(counts), strict=True))
+
+    # It has no function that resets anything.
+    module = types.SimpleNamespace(memory_stats=memory_stats)
+    monkeypatch.setattr(torch, "get_device_module", lambda _: module)
+    meter = AcceleratorMeter(torch.device("cuda"))
+    assert meter.start() == 100
+    meter.mark()
+    meter.mark()
+    assert meter.stop() == [
+        Reading(100, 400, True),
+        Reading(300, 350, False),
+        Reading(320, 400, False),
+    ]
+
+
+@pytest.mark.parametrize("kind", ["compiled", "by hand"])
+def test_a_step_is_noticed_without_the_optimizers_hook(kind):
+    model, batch = blocks(depth=2)
+    compiled, optimizer = (
+        torch.compile(model, backend="aot_eager"),
+        torch.optim.SGD(model.parameters()),
+    )
+
+    def by_hand():
+        for weight in model.parameters():
+            weight.detach().sub_(weight.grad / 100)
+
+    step = torch.compile(optimizer.step, backend="aot_eager") if kind == "compiled" else by_hand
+    with haversack.register(memory="1TB") as registration:
+        for _ in range(4):
+            compiled(batch).backward()
+            step()
+            model.zero_grad()
+    assert registration.step.settled
+
+
+@pytest.mark.slow
+def test_a_fault_of_haversacks_own_leaves_the_job_on_its_first_plans(monkeypatch):
+    limit, expected = tight(), train()
+    monkeypatch.setattr("haversack.step.sharing.Sharing.best", lambda *_, **__: 1 / 0)
+    with (
+        haversack.register(memory=limit),
+        pytest.warns(HaversackWarning, match="no longer enforced"),
+    ):
+        assert train() == expected

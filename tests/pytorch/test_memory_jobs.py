@@ -1,0 +1,71 @@
+"""Unchanged scripts under `haversack run --memory`, measured from outside."""
+
+import json
+
+import pytest
+
+from tests.cli.command import parsed, printed
+from tests.pytorch.metered import run
+
+pytestmark = pytest.mark.slow
+
+
+def limited(folder, *arguments, script="memory_job.py", ranks=1, flags=(), least=0.9):
+    """Runs it unplanned and at 55% of that, and checks what holds for every job."""
+    plain = run(folder, script, *arguments, ranks=ranks)
+    limit = max(step["peak"] for step in plain.steps) * 55 // 100
+    planned = run(folder, script, *arguments, ranks=ranks, flags=[f"--memory={limit}", *flags])
+    for rank in range(ranks):
+        peaks = planned.of("peak", rank)
+        assert len(peaks) >= 8
+        assert max(peaks) <= limit
+        assert min(peaks[4:]) >= least * limit
+        assert planned.of("loss", rank) == pytest.approx(plain.of("loss", rank), rel=1e-4)
+    assert planned.log.count("step settled") == ranks
+    assert "HaversackWarning" not in planned.log
+    return planned, limit
+
+
+def test_a_loss_outside_the_graph_with_gradient_accumulation(tmp_path, server):
+    before = server.metric("haversack_job_used_ratio_count")
+    planned, _ = limited(tmp_path, "outside", "accumulate", flags=[f"--target={server.target}"])
+    assert planned.compilations == 2
+    assert server.metric("haversack_job_used_ratio_count") == before + 1
+
+
+def test_blocks_of_two_shapes_under_inductor_and_a_second_run(tmp_path):
+    job = "blocks", "shapes", "--backend=inductor"
+    first, limit = limited(tmp_path, *job)
+    assert first.compilations <= 4
+    second = run(tmp_path, "memory_job.py", *job, flags=[f"--memory={limit}"])
+    assert second.compilations == second.log.count("the compile cache already holds") > 0
+    assert second.of("peak")[1:] == pytest.approx(first.of("peak")[1:], rel=0.02)
+
+
+def test_graph_breaks_are_recorded_as_one_step(tmp_path):
+    folder = tmp_path / "graphs"
+    planned, limit = limited(tmp_path, "breaks", flags=[f"--record={folder}"])
+    plan = parsed("solve", folder, f"--plot={tmp_path / 'step.svg'}")
+    assert (plan["limit_bytes"], len(plan["graphs"])) == (limit, 2)
+    assert plan["planned_bytes"] == pytest.approx(planned.of("peak")[-1], rel=0.05)
+    assert plan["unplanned_bytes"] == pytest.approx(limit / 0.55, rel=0.05)
+    assert "Weights, optimizer" in (tmp_path / "step.svg").read_text()
+    assert "The knee is at --memory" in printed("curve", folder, f"--plot={tmp_path / 'curve.png'}")
+    assert json.loads((folder / "step-0.json").read_text())["version"] == 1
+
+
+def test_lengths_that_vary_with_the_longest_coming_late(tmp_path):
+    planned, _ = limited(tmp_path, "lengths", "--steps=12", least=0.8)
+    assert planned.compilations <= 7
+
+
+@pytest.mark.parametrize("job", [["ddp"], ["fsdp", "blocks"]], ids=["ddp", "fsdp"])
+def test_two_ranks_with_different_lengths(tmp_path, job):
+    planned, _ = limited(tmp_path, *job, ranks=2)
+    assert job != ["ddp"] or "/0.2:" in planned.log
+
+
+@pytest.mark.parametrize("tuning", ["full", "lora"])
+def test_the_trainer_with_evaluation_between_steps(tmp_path, tuning):
+    planned, _ = limited(tmp_path, tuning, script="trainer_job.py")
+    assert planned.compilations == 2
