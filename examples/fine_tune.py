@@ -1,6 +1,6 @@
 """Fine-tunes a pretrained language model within a peak, and measures what a step really held.
 
-    python examples/fine_tune.py --peak 85% --layers 4
+    python examples/fine_tune.py --peak 69% --layers 4
 
 It runs in bfloat16 under inductor, with the model's whole vocabulary, on the CPU. Without --target
 it starts a server of its own. It needs `transformers`, and downloads the model.
@@ -27,7 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", type=Path, default=Path(__file__).parents[1] / "LICENSE")
-    parser.add_argument("--peak", default="85%")
+    parser.add_argument("--peak", default="69%")
     parser.add_argument("--layers", type=int, help="keep only the first ones, to compile sooner")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--target", help="the server")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from haversack_solver.columns import Column, column, require
+from haversack_solver.columns import Column, check_lengths, column, require
 from haversack_solver.errors import InvalidProblem, LimitExceeded
 from haversack_solver.knapsack.problem import MAX_EFFORT
 
@@ -163,13 +163,7 @@ def _integer(name: str, value: Any) -> int:
 
 
 def _check_lengths(graph: Graph) -> None:
-    for entry, (first, *others) in _LENGTHS.items():
-        count, limit = len(getattr(graph, first)), MAX_ENTRIES[entry]
-        if count > limit:
-            raise LimitExceeded(f"{first} has {count} {entry}s, and the limit is {limit}")
-        for name in others:
-            if (length := len(getattr(graph, name))) != count:
-                raise InvalidProblem(f"{first} has {count} entries, but {name} has {length}")
+    check_lengths(graph, _LENGTHS, MAX_ENTRIES)
     for name, like in _OPTIONAL.items():
         length, count = len(getattr(graph, name)), len(getattr(graph, like))
         if length not in (0, count):

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from haversack_solver.columns import Column, column, require
-from haversack_solver.errors import BadPlan, InvalidProblem, LimitExceeded
+from haversack_solver.columns import Column, check_lengths, column, require
+from haversack_solver.errors import BadPlan, LimitExceeded
 from haversack_solver.stats import Stats
 
 METHOD = "step"
@@ -40,13 +40,7 @@ class StepProblem:
     @classmethod
     def of(cls, **columns: Any) -> "StepProblem":
         problem = cls(*(column(name, columns[name], signed=name == "rooms") for name in COLUMNS))
-        for entry, (first, *others) in _LENGTHS.items():
-            count, limit = len(getattr(problem, first)), MAX_ENTRIES[entry]
-            if count > limit:
-                raise LimitExceeded(f"{first} has {count} {entry}s, and the limit is {limit}")
-            for name in others:
-                if (length := len(getattr(problem, name))) != count:
-                    raise InvalidProblem(f"{first} has {count} entries, but {name} has {length}")
+        check_lengths(problem, _LENGTHS, MAX_ENTRIES)
         if len(problem.graphs) * len(problem.rooms) > MAX_CELLS:
             raise LimitExceeded(f"options times moments are past the limit of {MAX_CELLS}")
         for name in ("rooms", "forward_bytes", "saved_bytes", "backward_bytes", "costs"):

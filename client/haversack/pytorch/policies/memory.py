@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 import numpy as np
@@ -68,27 +68,30 @@ class MemoryPolicy(PeakPolicy):
     def _decide(self, candidates: Candidates) -> tuple[Candidate, int]:
         if not self._may_vary():
             return candidates.default, 0
-        room = self._order.room
-        if repeats := self._order.repeats:
-            # Beyond the call that runs, and with a loss outside it for one more.
-            others = repeats - advice.returns_loss(self._partition.joint)
+        if not (repeats := self._order.repeats):
+            return self._within(candidates, self._order.room)
+        # Beyond the call that runs, and with a loss outside it for one more.
+        others = repeats - advice.returns_loss(self._partition.joint)
+
+        def need(plan: Timeline) -> int:
+            held = self._held(plan)
+            return others * held.saved + max(held.forward, held.backward)
+
+        is_ample = need(candidates.default_timeline) <= self._order.room.backward
+        # A graph that has the step to itself shares its room with none.
+        if repeats > 1 or (others and not is_ample) or self._settings.record:
             graph = candidates.description.graph
-            if others or self._settings.record:
-                problem = FrontierProblem.of(graph, effort=self._settings.effort)
-                points = self._planner.ask(PLAN_FRONTIER, problem)[0].points
-                self._frontier = [simulate(graph, point.saved) for point in points]
+            problem = FrontierProblem.of(graph, effort=self._settings.effort)
+            points = self._planner.ask(PLAN_FRONTIER, problem)[0].points
+            self._frontier = [simulate(graph, point.saved) for point in points]
+        if is_ample or not others:
+            return candidates.default if is_ample else self._best(candidates, 0), 0
+        leanest = min(self._frontier, key=need)
+        self._start = leanest.saved
+        room = Bytes(*(size + size // 50 for size in astuple(self._held(leanest))))
+        return self._within(candidates, room)
 
-            def need(plan: Timeline) -> int:
-                held = self._held(plan)
-                return others * held.saved + max(held.forward, held.backward)
-
-            if need(candidates.default_timeline) <= room.backward:
-                return candidates.default, 0
-            if not others:
-                return self._best(candidates, 0), 0
-            leanest = min(self._frontier, key=need)
-            room, self._start = self._held(leanest), leanest.saved
-            room = Bytes(*(size + size // 50 for size in (room.forward, room.saved, room.backward)))
+    def _within(self, candidates: Candidates, room: Bytes) -> tuple[Candidate, int]:
         limit = room.backward + self._edge_bytes()
         candidates.lower_limits(limit - room.forward, limit - room.saved)
         return self._best(candidates, limit), limit

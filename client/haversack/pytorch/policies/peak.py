@@ -29,6 +29,8 @@ from haversack_solver.stats import Stats
 _MARGINS = {False: (0, 1, 5, 20), True: (5, 5, 10, 20)}
 # A plan within this many thousandths of what the model expected is not planned again.
 _TOLERANCE = 20
+# A lowest peak that is this fraction above the model's first is worth a try with a looser limit.
+_FAR_OFF = 10
 _USED = ", and that plan is used"
 
 
@@ -114,6 +116,10 @@ class PeakPolicy:
         if limit and candidates.default_may_fit(limit) and need(candidates.default) <= limit:
             return candidates.default
         tried = self._rounds(candidates, limit)
+        expected, real = tried[0].timeline.peak_bytes, min(map(need, tried))
+        if real > max(limit, expected + expected // _FAR_OFF):
+            # The back end may have taken badly to that one plan, and corrections then mislead.
+            tried += self._rounds(candidates, expected + (real - expected) // 4, most=1)
         if fitting := [each for each in tried if need(each) <= limit]:
             return min(fitting, key=lambda each: each.timeline.cost)
         lowest = min(tried, key=lambda each: (need(each), each.timeline.cost))
@@ -121,10 +127,10 @@ class PeakPolicy:
             return min(candidates.default, lowest, key=need)
         return lowest
 
-    def _rounds(self, candidates: Candidates, limit: int) -> list[Candidate]:
+    def _rounds(self, candidates: Candidates, limit: int, most: int = 4) -> list[Candidate]:
         description = candidates.description
         tried: list[Candidate] = []
-        for margin in _MARGINS[self._compilation.for_inductor]:
+        for margin in _MARGINS[self._compilation.for_inductor][:most]:
             graph = description.graph.with_room(room := candidates.room(limit * margin // 1000))
             start = tried[-1].timeline.saved if tried else self._start
             problem = GraphProblem.of(graph, limit, effort=self._settings.effort, start=start)
