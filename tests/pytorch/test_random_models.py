@@ -36,6 +36,17 @@ def unplanned(seed, backend):
         pytest.skip(f"PyTorch itself cannot run this model: {failure!r:.100}")
 
 
+def assert_as_unplanned(actual, seed, backend):
+    try:
+        assert_same(actual, unplanned(seed, backend))
+    except AssertionError:
+        with torch._inductor.config.patch(fallback_random=True):
+            stock, eager = unplanned(seed, backend), random_models.step(seed, None)
+        if error(stock.gradients, eager.gradients) > stock.rounding:
+            pytest.skip("PyTorch itself gets this model's gradients wrong")
+        raise
+
+
 def compare(seed, backend):
     """Returns whether the plan recomputes any flops."""
     try:
@@ -49,7 +60,7 @@ def compare(seed, backend):
     try:
         assert_same(actual, random_models.step(seed, None))  # It is quicker, and mostly the same.
     except Exception:
-        assert_same(actual, unplanned(seed, backend))
+        assert_as_unplanned(actual, seed, backend)
     return any(graph.recomputed_share for graph in registration.graphs)
 
 
