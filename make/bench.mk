@@ -30,7 +30,6 @@ bench-peak: setup $(DRY)/ready
 	$(DRY)/bin/python -m benchmarks.peak run dry $(JOBS)
 	$(BIN)/python -m benchmarks.peak run cpu $(JOBS)
 	$(BIN)/python -m benchmarks.peak compile cpu $(JOBS)
-	$(BIN)/python -m benchmarks.peak scaling
 
 bench-peak-report: setup
 	$(BIN)/python -m benchmarks.peak report

@@ -1,4 +1,4 @@
-"""`run`, `compile` and `scaling` measure, and append to a file of results. `report` makes docs."""
+"""`run` and `compile` measure, and append to a file of results. `report` makes docs."""
 
 import importlib
 import os
@@ -57,17 +57,6 @@ def compile_times(device: str, jobs: tuple[str, ...], path: Path) -> None:
         if not jobs or sweep.name.replace(", ", ":") in jobs:
             for timing in compiling.measure(sweep):
                 journal.append(path, timing)
-    _print(path)
-
-
-@main.command()
-@_results_option
-def scaling(path: Path) -> None:
-    """Time the planning of deep graphs."""
-    from benchmarks.peak import scaling
-
-    for layers in scaling.LAYERS:
-        journal.append(path, scaling.measure(layers))
     _print(path)
 
 

@@ -54,19 +54,6 @@ class Compile:
     cached_seconds: float
 
 
-@dataclass(frozen=True)
-class Timing:
-    """One large graph, planned on fake tensors."""
-
-    layers: int
-    seconds: float
-    """From PyTorch's question to Haversack's answer."""
-    solver_seconds: float
-    min_cut_seconds: float
-    stock_seconds: float
-    """PyTorch's own choice without a budget, and with one."""
-
-
 def frontier(points: Iterable[Point]) -> list[Point]:
     """Those that no other beats in both memory and time, from the lowest peak up."""
     kept: list[Point] = []
@@ -95,7 +82,6 @@ class Sweep(NamedTuple):
 class Results(NamedTuple):
     points: list[Point]
     compiles: list[Compile]
-    timings: list[Timing]
 
     def of(self, *job: str) -> list[Point]:
         """By device, model and precision."""
@@ -123,5 +109,4 @@ def load(path: Path) -> Results:
     return Results(
         list({(p.device, p.model, p.precision, p.label): p for p in points}.values()),
         list({(c.device, c.model, c.setting): c for c in compiles}.values()),
-        list({row["layers"]: Timing(**row) for row in rows if "layers" in row}.values()),
     )

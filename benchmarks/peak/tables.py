@@ -89,22 +89,9 @@ def _compiles(results: Results) -> str:
     return markdown(["Device", "Model", "Peak", "Stock: cold, cached", "Cold", "Cached"], rows)
 
 
-def _scaling(results: Results) -> str:
-    rows = [
-        [
-            t.layers,
-            *map(duration, (t.seconds, t.solver_seconds, t.min_cut_seconds, t.stock_seconds)),
-        ]
-        for t in results.timings
-    ]
-    stock = ["PyTorch without a budget", "PyTorch at budget 0.3"]
-    return markdown(["Layers", HAVERSACK, "Of that, one search", *stock], rows)
-
-
 TABLES: dict[str, Callable[[Results], str]] = {
     **{f"lowest-{device}": partial(_lowest, device) for device in DEVICES},
     **{f"times-{device}": partial(_times, device) for device in DEVICES},
     "accuracy": _accuracy,
     "compiles": _compiles,
-    "scaling": _scaling,
 }

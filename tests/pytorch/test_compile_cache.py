@@ -1,8 +1,10 @@
 """The compile cache stays on, and serves a graph only to the settings that planned it."""
 
+import shutil
 from dataclasses import replace
 
 import pytest
+import torch
 from torch._dynamo.utils import counters
 from torch._functorch import config
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
@@ -15,7 +17,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
-def _empty_graph_cache(_fresh_compiler):
+def _empty_graph_cache(_fresh_compiler, compile_cache):
+    shutil.rmtree(compile_cache / "haversack", ignore_errors=True)
     AOTAutogradCache.clear()
     with config.patch(enable_autograd_cache=True):
         yield
@@ -73,3 +76,17 @@ def test_stock_pytorch_and_haversack_share_no_graphs():
     assert stock_hits() == 0
     assert stock_hits() == 1
     assert outcome(budget=0.4) == Outcome.CACHED
+
+
+def test_a_graph_that_pytorchs_cache_turns_away_is_not_planned_twice():
+    def run(layers, x):
+        with torch.autocast("cpu", enabled=False):
+            return layers(x)
+
+    with haversack.register(peak="min") as registration:
+        first, second = (gradients(*mlp(depth=6, run=run), "inductor") for _ in range(2))
+    planned, recalled = registration.graphs
+    assert (planned.outcome, recalled.outcome) == (Outcome.SOLVED, Outcome.CACHED)
+    assert planned.plan == recalled.plan
+    assert planned.recomputed_share > 0
+    assert first.equal(second)

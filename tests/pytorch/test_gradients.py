@@ -35,6 +35,11 @@ def dropout():
     return nn.Dropout(0.3)
 
 
+def dropout_and_linear():
+    """A dropout's result is pinned, so only the second of these can be recomputed."""
+    return nn.Sequential(dropout(), nn.Linear(16, 16))
+
+
 # Inductor compiles a C++ kernel for each budget, so it gets the smaller model.
 WITH_DROPOUT = {
     "aot_eager": lambda: build(replace(TINY, dropout=0.3)),
@@ -108,8 +113,8 @@ def test_dropout_is_safe_where_cheap_recomputation_already_fits():
 @needs_region_budgets
 @pytest.mark.parametrize("budget", [0.0, 0.4])
 def test_a_region_budget_wins_and_keeps_gradients(budget):
-    expected = gradients(*mlp(dropout))
-    model, batch = mlp(dropout)
+    expected = gradients(*mlp(dropout_and_linear))
+    model, batch = mlp(dropout_and_linear)
 
     class Region(nn.Module):
         def __init__(self):
@@ -144,7 +149,7 @@ def test_dropout_inside_the_users_checkpoint_is_still_recomputed():
 
 def test_dynamic_shapes_are_planned_once_and_keep_gradients():
     def job():
-        return mlp(lambda: nn.Sequential(dropout(), nn.Linear(16, 16)))
+        return mlp(dropout_and_linear)
 
     model, batch = job()
     expected = gradients(model, batch[:100], dynamic=True)

@@ -9,12 +9,13 @@ from typing import Any
 from torch import fx
 
 from haversack.errors import warn
-from haversack.pytorch import recorder
+from haversack.pytorch import notebook, recorder
 from haversack.pytorch.apply.surroundings import watched
 from haversack.pytorch.compat.compilation import Compilation, Notes, next_name, takes_activations
 from haversack.pytorch.compat.partition import Partition, is_nested
 from haversack.pytorch.policies import advice
 from haversack.pytorch.policies.budget import BudgetPolicy
+from haversack.pytorch.policies.candidates import applied
 from haversack.pytorch.policies.memory import MemoryPolicy
 from haversack.pytorch.policies.peak import PeakPolicy
 from haversack.pytorch.report import GraphReport, from_cache, log, to_plain
@@ -39,6 +40,13 @@ class Graphs:
             return partition.default_cut  # The graph around it decides.
         if settings.memory and sent is None:
             return partition.default_cut  # It does not come from Dynamo, so its calls are not seen.
+        is_kept = (settings.peak or settings.memory) and not settings.record
+        page = notebook.page_for(partition, compilation) if is_kept else None
+        if entry := notebook.read(page):
+            compilation.notes.append(entry["note"])
+            self.recall([entry["note"]])
+            compilation.adopt(compilation.trial(entry["is_ours"]))
+            return applied(partition, partition.joint, entry["saved"], entry["is_ours"])
         name, is_further_part = next_name()
         arguments = partition, compilation, self.planner, settings
         kind = BudgetPolicy if settings.peak is None else PeakPolicy
@@ -55,6 +63,9 @@ class Graphs:
             "figures": policy.figures() if isinstance(policy, MemoryPolicy) else None,
         }
         compilation.notes.append(note)
+        if isinstance(policy, PeakPolicy) and policy.chosen:
+            entry = {"note": note, "saved": policy.saved, "is_ours": bool(policy.problem)}
+            notebook.write(page, entry)
         self._add(report, note, is_further_part)
         return policy.apply()
 

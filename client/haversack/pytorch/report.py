@@ -113,7 +113,7 @@ def from_cache(name: str, plain: dict[str, Any]) -> GraphReport:
     plan = plain["plan"]
     if plan is not None:
         kind = GraphPlan if "fits" in plan else Plan
-        plan = kind(**plan | {"stats": Stats(**plan["stats"])})
+        plan = kind(**plan | {"stats": Stats(**plan["stats"]), "saved": tuple(plan["saved"])})
     return GraphReport(name, Outcome.CACHED, **plain | {"plan": plan})
 
 

@@ -15,7 +15,7 @@ from torch._functorch._aot_autograd.utils import unlift_tokens
 from torch._guards import CompileContext, TracingContext
 
 from haversack.pytorch.compat import nodes
-from haversack.pytorch.compat.partition import Halves
+from haversack.pytorch.compat.partition import Halves, Joint
 from haversack.pytorch.compat.patching import callers, replaced
 from haversack.pytorch.compat.programs import Interpreted, Program
 
@@ -60,6 +60,26 @@ class Compilation:
             return compile_half
 
         return wrapped(0), wrapped(1)
+
+    def identity(self, joint: Joint) -> str | None:
+        """All that a plan depends on, or None if the job does not cache its graphs."""
+        inductor = torch._inductor.config
+        caches = config.enable_autograd_cache and not torch.compiler.config.force_disable_caches
+        # Ranks that must agree have to get here together.
+        if not (self.for_inductor and caches) or config._sync_decision_cross_ranks:
+            return None
+        code = joint.module.print_readable(False, include_stride=True, include_device=True)
+        tags = [str(node.meta.get("recompute")) for node in joint.graph.nodes]
+        inputs = nodes.tensors_in([node.meta.get("val") for node in joint.inputs])
+        devices = sorted({str(tensor.device) for tensor in inputs if tensor.is_cuda})
+        machine = (
+            torch.__version__,
+            torch.get_num_threads(),
+            [*map(torch.cuda.get_device_name, devices)],
+        )
+        settings = inductor.save_config_portable(), config.save_config_portable()  # type: ignore[attr-defined]
+        sizes = [nodes.hints(tensor.shape) for tensor in inputs]
+        return f"{code}{tags}{sizes}{machine}{settings}{config.activation_memory_budget_solver}"
 
     def trial(self, is_planned: bool) -> Trial:
         """Only a planned graph gets Haversack's changes to inductor."""

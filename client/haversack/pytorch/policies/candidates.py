@@ -116,12 +116,8 @@ class Candidates:
         timeline = simulate(problem.graph, saved)
         names = self.description.handed(timeline.saved)
         trial = self._compilation.trial(is_planned=True)
-        schedule = self._check(trial, lambda joint: self.applied(joint, names))
+        schedule = self._check(trial, lambda joint: applied(self._partition, joint, names, True))
         return Candidate(names, timeline, trial, schedule, problem)
-
-    def applied(self, joint: Joint, names: list[str]) -> list[fx.Node]:
-        risky = buffers.at_risk(self._partition.joint, self._partition.default_cut)
-        return edits.apply(joint, names, risky)
 
     def renamed(self, names: Iterable[str]) -> list[str]:
         """The nodes of the job's graph, as they are called in the prepared copy."""
@@ -135,6 +131,13 @@ class Candidates:
         except Exception as error:  # The model still gives a plan.
             self._checks, self.check_failure = False, error
             return None
+
+
+def applied(partition: Partition, joint: Joint, names: list[str], is_ours: bool) -> list[fx.Node]:
+    """The nodes to save, in the partition's graph or a copy. PyTorch's own plan needs no edit."""
+    if not is_ours:
+        return joint.named(names)
+    return edits.apply(joint, names, buffers.at_risk(partition.joint, partition.default_cut))
 
 
 def described(joint: Joint, saved: list[str], compilation: Compilation) -> Description:

@@ -15,7 +15,7 @@ from haversack.pytorch.compat.compilation import Compilation
 from haversack.pytorch.compat.partition import Partition
 from haversack.pytorch.model.corrections import corrected
 from haversack.pytorch.policies import Choice, advice
-from haversack.pytorch.policies.candidates import Candidate, Candidates
+from haversack.pytorch.policies.candidates import Candidate, Candidates, applied
 from haversack.pytorch.report import GraphReport, Outcome
 from haversack.settings import Settings
 from haversack.sizes import format_size
@@ -84,9 +84,7 @@ class PeakPolicy:
     def apply(self) -> list[fx.Node]:
         if self.chosen is not None:
             self._compilation.adopt(self.chosen.trial)
-        if self.problem is None:
-            return self._partition.joint.named(self.saved)
-        return self.candidates.applied(self._partition.joint, self.saved)
+        return applied(self._partition, self._partition.joint, self.saved, bool(self.problem))
 
     def _decide(self, candidates: Candidates) -> tuple[Candidate, int]:
         """With the limit that it was chosen for, which is 0 for the lowest."""
