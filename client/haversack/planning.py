@@ -60,7 +60,7 @@ class Planner:
         )
         self._pause = _FIRST_PAUSE
         self._paused_until = float("-inf")
-        self._warned: dict[type[Error], Error] = {}
+        self._warned: dict[type[Error], object] = {}
 
     def solve(self, problem: Problem) -> tuple[Plan, str]:
         """The plan, and where it was solved."""
@@ -107,5 +107,6 @@ class Planner:
             self._paused_until = now + self._pause
             self._pause *= 2
         # setdefault is atomic, so one thread warns without a lock that a fork could leave held.
-        if self._warned.setdefault(type(error), error) is error:
+        # The error itself is not kept, since its traceback holds the job's tensors.
+        if self._warned.setdefault(type(error), token := object()) is token:
             warn(f"{error}. Haversack computes the same plan in-process instead.")

@@ -33,7 +33,7 @@ def test_a_release_watches_only_itself(tmp_path):
     objects = render("--namespace=tools", "--set=prometheusRule.enabled=true", release="prod")
     rules = objects["PrometheusRule"]["spec"]
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules))
-    assert "5 rules found" in run("promtool", "check", "rules", tmp_path / "rules.yaml")
+    assert "6 rules found" in run("promtool", "check", "rules", tmp_path / "rules.yaml")
     own = f'job="{objects["Service"]["metadata"]["name"]}", namespace="tools"'
     for rule in rules["groups"][0]["rules"]:
         selectors = re.findall(r"{(.*?)}", rule["expr"], re.DOTALL)
