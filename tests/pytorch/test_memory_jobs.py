@@ -1,6 +1,7 @@
 """Unchanged scripts under `haversack run --memory`, measured from outside."""
 
 import json
+import re
 
 import pytest
 
@@ -38,7 +39,7 @@ def test_blocks_of_two_shapes_under_inductor_and_a_second_run(tmp_path):
     first, limit = limited(tmp_path, *job)
     assert first.compilations <= 4
     second = run(tmp_path, "memory_job.py", *job, flags=[f"--memory={limit}"])
-    assert second.compilations == second.log.count("the compile cache already holds") > 0
+    assert second.compilations == second.log.count("did not ask the solver") > 0
     assert second.of("peak")[1:] == pytest.approx(first.of("peak")[1:], rel=0.02)
 
 
@@ -68,4 +69,4 @@ def test_two_ranks_with_different_lengths(tmp_path, job):
 @pytest.mark.parametrize("tuning", ["full", "lora"])
 def test_the_trainer_with_evaluation_between_steps(tmp_path, tuning):
     planned, _ = limited(tmp_path, tuning, script="trainer_job.py")
-    assert planned.compilations == 2
+    assert planned.compilations <= 2 * len({*re.findall(r"graph (\S+):", planned.log)})

@@ -92,6 +92,7 @@ class Planner:
 
     def warm_up(self) -> None:
         self.plan(0, [], self.effort)
+        self.leanest(1)
         self._annealer.cheapen(self.effort, 1, 1, Fraction(1), goal=-1)
 
     def _lower(self, limit: int, known: Sequence[Array], work: int) -> None:
