@@ -29,7 +29,7 @@ bench-report: setup $(PEERS)/ready
 bench-peak: setup $(DRY)/ready
 	$(DRY)/bin/python -m benchmarks.peak run dry $(JOBS)
 	$(BIN)/python -m benchmarks.peak run cpu $(JOBS)
-	$(BIN)/python -m benchmarks.peak compile cpu $(JOBS)
+	$(BIN)/python -m benchmarks.peak compile cpu $(or $(JOBS),llama:bfloat16 vit:bfloat16)
 
 bench-peak-report: setup
 	$(BIN)/python -m benchmarks.peak report

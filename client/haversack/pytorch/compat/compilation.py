@@ -77,7 +77,7 @@ class Compilation:
             torch.get_num_threads(),
             [*map(torch.cuda.get_device_name, devices)],
         )
-        settings = inductor.save_config_portable(), config.save_config_portable()  # type: ignore[attr-defined]
+        settings = inductor.save_config_portable(), config.save_config_portable()
         sizes = [nodes.hints(tensor.shape) for tensor in inputs]
         return f"{code}{tags}{sizes}{machine}{settings}{config.activation_memory_budget_solver}"
 
