@@ -36,3 +36,8 @@ def warn(message: str) -> None:
         warnings.warn(message, HaversackWarning, stacklevel=2)
     except HaversackWarning:  # The job runs under `-W error`.
         logging.getLogger("haversack").warning("%s", message)
+
+
+def brief(error: BaseException) -> str:
+    """For the end of a warning."""
+    return " ".join(repr(error).split())[:200]

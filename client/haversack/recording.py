@@ -9,10 +9,11 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
+from haversack.forms import Form
 from haversack.sizes import format_size
 from haversack_solver.columns import column
 from haversack_solver.errors import InvalidProblem, LimitExceeded
@@ -24,6 +25,7 @@ T = TypeVar("T")
 FORMAT = "haversack-recording"
 VERSION = 1
 MAX_FILE_BYTES = 256 << 20
+_MOST_FORMS = 64
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class RecordedGraph:
     """The earlier plan that the job's own started from."""
     room: Sequence[int] | None = None
     """Per operation: the bytes by which the job planned to stay below its peak."""
+    form: Form = field(default_factory=Form)
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,8 @@ class Recording:
     effort: int | None = None
     about: dict[str, object] = field(default_factory=dict)
     """For people: the graph's name, the outcome and the versions."""
+    chunked: Sequence[RecordedGraph] = ()
+    """The graph with its loss in more and more chunks. One that the job chose has its peak."""
 
 
 def write(recording: Recording, folder: Path, name: str) -> Path:
@@ -97,10 +102,10 @@ def write_whole(path: Path, content: str) -> None:
 
 def _document(recording: Recording) -> dict[str, Any]:
     document = {"format": FORMAT, "version": VERSION, "about": recording.about, **asdict(recording)}
-    if recording.graph is not None:
-        arrays = document["graph"].pop("graph")
-        document["graph"]["forward_operations"] = arrays["forward_operations"]
-        document["graph"].update({name: arrays[name].tolist() for name in COLUMNS})
+    for section in filter(None, [document["graph"], *document["chunked"]]):
+        arrays = section.pop("graph")
+        section["forward_operations"] = arrays["forward_operations"]
+        section.update({name: arrays[name].tolist() for name in COLUMNS})
     return document
 
 
@@ -136,11 +141,17 @@ def parse(document: dict[str, Any]) -> Recording:
     knapsack, graph = _section(document, "knapsack"), _section(document, "graph")
     if knapsack is None and graph is None:
         raise InvalidProblem("the recording holds neither a knapsack nor a graph")
+    chunked = document.get("chunked") or []
+    if not isinstance(chunked, list) or not all(isinstance(each, dict) for each in chunked):
+        raise InvalidProblem("chunked must be a list of objects")
+    if len(chunked) > _MOST_FORMS:
+        raise LimitExceeded(f"chunked is past the limit of {_MOST_FORMS} graphs")
     return Recording(
         None if knapsack is None else parse_knapsack(knapsack),
         None if graph is None else _parse_graph(graph),
         _optional_count(document, "effort"),
         _section(document, "about") or {},
+        tuple(map(_parse_graph, chunked)),
     )
 
 
@@ -173,6 +184,7 @@ def parse_knapsack(section: dict[str, Any]) -> RecordedKnapsack:
 def _parse_graph(section: dict[str, Any]) -> RecordedGraph:
     columns = {name: section[name] for name in COLUMNS if name in section}
     graph = Graph.of(_count(section, "forward_operations"), **columns)
+    form = _section(section, "form")
     return RecordedGraph(
         graph,
         _texts(section, "names", graph.forward_tensors),
@@ -184,6 +196,7 @@ def _parse_graph(section: dict[str, Any]) -> RecordedGraph:
         _optional_indices(section, "default_saved", graph.forward_tensors),
         _optional_indices(section, "start", graph.forward_tensors),
         _optional_room(section, graph.operations),
+        Form(*(_count(form, each.name) for each in fields(Form))) if form else Form(),
     )
 
 

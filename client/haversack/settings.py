@@ -24,6 +24,7 @@ class Settings:
     budget: float | None = None
     peak: Peak | None = None
     memory: Memory | None = None
+    chunk_loss: bool = True
     on_error: str = "local"
     effort: int | None = None
     record: Path | None = None
@@ -52,6 +53,8 @@ class Settings:
             )
         if memory is not None and (budget is not None or peak is not None):
             raise ValueError("memory limits the whole step, so give no budget or peak with it")
+        if not isinstance(chunk_loss := others.get("chunk_loss", True), bool):
+            raise TypeError(f"chunk_loss is True or False, not {chunk_loss!r}")
         Problem.of([], [], 0, effort=others.get("effort"))
         return cls(
             None if budget is None else _checked_budget(budget),
@@ -83,6 +86,8 @@ class Settings:
             key += f", {self.peak}, on error {self.on_error}"
         if self.memory is not None:
             key += ", memory"  # Each compilation adds the room that it is for.
+        if not self.chunk_loss:
+            key += ", whole loss"
         if self.record is not None:
             # A graph from the cache never reaches the partitioner, and so could not be recorded.
             key += f", recording {os.urandom(8).hex()}"

@@ -36,6 +36,7 @@ def curve(
       haversack curve graphs --plot curve.png
     """
     if folder := files.step_folder(paths):
+        options.check_fit_for_a_step(graph, effort)
         steps.curve(steps.Step(folder, target), plot, as_json)
         return
     file = files.choose(paths)

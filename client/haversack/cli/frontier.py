@@ -26,6 +26,7 @@ class Point:
     memory: float
     """A graph's peak, or the memory of a knapsack's saved items."""
     recomputed_share: float
+    loss_chunks: int = 0
 
 
 def of_graph(planner: RecordedPlanner) -> list[Point]:
@@ -47,7 +48,12 @@ def of_graph(planner: RecordedPlanner) -> list[Point]:
     if len(settings) > 1:
         settings[-1] = "100%"
     pairs = zip(settings, cheapest, strict=True)
-    return worthwhile([Point(text, plan.peak_bytes, plan.recomputed_share) for text, plan in pairs])
+    return worthwhile(
+        [
+            Point(text, plan.peak_bytes, plan.recomputed_share, plan.loss_chunks)
+            for text, plan in pairs
+        ]
+    )
 
 
 def at_least(size: int) -> str:
@@ -79,7 +85,12 @@ def worthwhile(points: list[Point]) -> list[Point]:
     # A setting gives the largest plan that rounds to it.
     for point in {point.setting: point for point in ordered}.values():
         if not kept or (
-            point.memory > kept[-1].memory and point.recomputed_share <= kept[-1].recomputed_share
+            point.memory > kept[-1].memory
+            # Chunks take time too, though they may recompute nothing.
+            and (
+                point.recomputed_share <= kept[-1].recomputed_share
+                or point.loss_chunks < kept[-1].loss_chunks
+            )
         ):
             kept.append(point)
     return kept
@@ -113,6 +124,8 @@ def print_json(axis: str, points: Sequence[Point], knee: Point | None) -> None:
 def print_table(columns: dict[str, list[str]], points: Sequence[Point], knee: Point | None) -> None:
     """The first of `columns` is the flag, with each point's setting."""
     columns["Recomputed"] = [output.percent(point.recomputed_share) for point in points]
+    if any(point.loss_chunks for point in points):
+        columns["Loss chunks"] = [str(point.loss_chunks or "") for point in points]
     columns[""] = ["knee" if point is knee else "" for point in points]
     output.print_table(list(columns), zip(*columns.values(), strict=True), labels=0)
     if knee is None:

@@ -26,9 +26,9 @@ def command() -> None:
     """Decide which activations a torch.compile job keeps and which it recomputes.
 
     \b
-      haversack run --record graphs train.py     record what the script compiles
-      haversack curve graphs/graph-0-0-*.json    see what each peak would cost
-      haversack run --peak 20GiB train.py        train within the one you choose
+      haversack run --memory auto train.py                    fit the job to its device
+      haversack run --memory auto --record graphs train.py    also record its step
+      haversack curve graphs                                  see what each limit would cost
     """
 
 

@@ -80,3 +80,11 @@ def check_one_limit(budget: object, peak: object, memory: object) -> None:
         raise click.UsageError("--memory limits the whole step, so give no --budget or --peak")
     if budget is not None and peak is not None:
         raise click.UsageError("give --budget or --peak, not both")
+
+
+def check_fit_for_a_step(graph: int | None, effort: int | None) -> None:
+    if graph is not None or effort is not None:
+        flag = "--effort" if graph is None else "--graph"
+        raise click.UsageError(
+            f"{flag} is for one file: a step's plans are those that its job made"
+        )

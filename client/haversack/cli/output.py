@@ -65,3 +65,7 @@ def progress(activity: str, steps: int | None = None) -> Iterator[Callable[[], N
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(activity, total=steps)
         yield lambda: bar.advance(task)
+
+
+def loss_fact(chunks: int) -> dict[str, str]:
+    return {"Loss": f"in {chunks} chunks"} if chunks else {}

@@ -56,6 +56,12 @@ def _share(text: str) -> float:
     show_default=True,
     help="If the server fails or the limit is out of reach: warn and go on, or stop.",
 )
+@click.option(
+    "--chunk-loss/--no-chunk-loss",
+    default=True,
+    show_default=True,
+    help="Whether a language model's loss may be computed in chunks, which changes its rounding.",
+)
 @click.option("-m", "as_module", is_flag=True, help="SCRIPT is a module, as in `python -m`.")
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARGS]...")

@@ -10,6 +10,7 @@ import click
 from haversack.cli import breakdown, files, options, output, steps
 from haversack.cli.solver import Solver
 from haversack.cli.source import Source, format_number
+from haversack.forms import about_logits
 from haversack.peak import Peak, certainty, quality
 from haversack.recording import RecordedGraph
 from haversack.sizes import format_size
@@ -60,6 +61,7 @@ def solve(
     """
     options.check_one_limit(budget, peak, memory)
     if budget is None and peak is None and (folder := files.step_folder(paths)):
+        options.check_fit_for_a_step(graph, effort)
         return steps.solve(steps.Step(folder, target), memory, plot, as_json)
     if memory is not None:
         raise click.UsageError(f"--memory {_NO_STEP}")
@@ -90,11 +92,12 @@ def _solve_file(
             asked = Peak.parse(peak).in_bytes(recorded.unplanned_peak_bytes)
         if asked is not None:
             plan, timeline = _solve_graph(recorded, asked, solver, as_json)
-            _draw(recorded, timeline, asked, file, plot)
+            _draw(solver.graph.latest, timeline, asked, file, plot)
             if not plan.fits:
                 raise LimitExceeded(
                     f"a peak of {format_size(asked)} is out of reach: the lowest found is "
-                    f"{format_size(plan.peak_bytes)} ({plan.peak_bytes} bytes). "
+                    f"{format_size(plan.peak_bytes)} ({plan.peak_bytes} bytes)"
+                    f"{about_logits(solver.graph.latest.form.returned_bytes)}. "
                     + certainty(solver.graph.out_of_reach)
                 )
             return
@@ -168,11 +171,12 @@ def _solve_graph(
             f"against {format_size(unplanned)} without a budget",
             "Saved": f"{len(plan.saved):,} tensors, {format_size(plan.saved_bytes)}",
             "Recomputed": f"{output.percent(plan.recomputed_share)} of the forward pass's flops",
+            **output.loss_fact(plan.loss_chunks),
             "Solved": ", ".join([solver.where, *quality(plan)]),
         }
     )
     click.echo()
-    breakdown.print_operations(recorded, timeline)
+    breakdown.print_operations(solver.graph.latest, timeline)
     return plan, timeline
 
 

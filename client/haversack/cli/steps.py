@@ -54,6 +54,7 @@ def solve(step: Step, memory: str | None, plot: Path | None, as_json: bool) -> N
         figures |= {"resident_bytes": profile.resident_bytes}
         figures |= {"unplanned_bytes": step.unplanned.peak_bytes}
         rest = {"recomputed_share": sharing.recomputed_share, "fits": sharing.peak_bytes <= limit}
+        rest |= {"loss_chunks": sharing.loss_chunks}
         rows = [dict(zip(("name", "calls", "saved_bytes"), row, strict=True)) for row in graphs]
         output.print_json(figures | rest | {"graphs": rows})
     else:
@@ -64,6 +65,7 @@ def solve(step: Step, memory: str | None, plot: Path | None, as_json: bool) -> N
                 "Peak": "{}, against {} without a limit".format(*peaks),
                 "Resident": f"{format_size(profile.resident_bytes)} of weights and optimizer",
                 "Recomputed": f"{output.percent(sharing.recomputed_share)} of the forward flops",
+                **output.loss_fact(sharing.loss_chunks),
             }
         )
         click.echo()
@@ -87,6 +89,7 @@ def curve(step: Step, plot: Path | None, as_json: bool) -> None:
                 frontier.at_least(step.profile.limit_for(s.peak_bytes)),
                 s.peak_bytes,
                 s.recomputed_share,
+                s.loss_chunks,
             )
             for s in sharings
         ]

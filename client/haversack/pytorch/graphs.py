@@ -10,6 +10,7 @@ from torch import fx
 
 from haversack.errors import warn
 from haversack.pytorch import notebook, recorder
+from haversack.pytorch.apply.loss.returned import with_ignorable
 from haversack.pytorch.apply.surroundings import watched
 from haversack.pytorch.compat.compilation import Compilation, Notes, next_name, takes_activations
 from haversack.pytorch.compat.partition import Partition, is_nested
@@ -45,8 +46,8 @@ class Graphs:
         if entry := notebook.read(page):
             compilation.notes.append(entry["note"])
             self.recall([entry["note"]])
-            compilation.adopt(compilation.trial(entry["is_ours"]))
-            return applied(partition, partition.joint, entry["saved"], entry["is_ours"])
+            compilation.adopt(compilation.trial(entry["chunks"] is not None))
+            return applied(partition, partition.joint, entry["saved"], entry["chunks"])
         name, is_further_part = next_name()
         arguments = partition, compilation, self.planner, settings
         kind = BudgetPolicy if settings.peak is None else PeakPolicy
@@ -54,17 +55,18 @@ class Graphs:
         choice = policy.choose(name)
         report = choice.report
         if settings.record is not None:
-            file = recorder.record(settings.record, policy, report, settings.effort)
+            file = recorder.record(settings.record, policy, report, settings)
             report = replace(report, recording=file)
         note = {
             "report": to_plain(report),
             "warnings": choice.warnings,
             "returns_loss": advice.returns_loss(partition.joint),
             "figures": policy.figures() if isinstance(policy, MemoryPolicy) else None,
+            "ignorable": chosen.of.ignorable if (chosen := getattr(policy, "chosen", None)) else [],
         }
         compilation.notes.append(note)
         if isinstance(policy, PeakPolicy) and policy.chosen:
-            entry = {"note": note, "saved": policy.saved, "is_ours": bool(policy.problem)}
+            entry = {"note": note, "saved": policy.saved, "chunks": policy.chunks}
             notebook.write(page, entry)
         self._add(report, note, is_further_part)
         return policy.apply()
@@ -76,6 +78,8 @@ class Graphs:
 
     def watch(self, compiled: Callable[..., Any], notes: Notes) -> Callable[..., Any]:
         report = self.reports[-1] if notes else None
+        if report and (places := notes[-1]["ignorable"]):
+            compiled = with_ignorable(compiled, report.name, places)
         if (
             self._settings.memory
             or report is None

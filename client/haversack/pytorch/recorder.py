@@ -14,16 +14,18 @@ from haversack._version import __version__
 from haversack.errors import warn
 from haversack.pytorch.compat import nodes
 from haversack.pytorch.policies.budget import BudgetPolicy
+from haversack.pytorch.policies.candidates import Candidates
 from haversack.pytorch.policies.peak import PeakPolicy
 from haversack.pytorch.report import GraphReport
 from haversack.recording import RecordedGraph, RecordedKnapsack, Recording
+from haversack.settings import Settings
 from haversack_solver import REVISION
 from haversack_solver.knapsack.plan import Plan
 from haversack_solver.peak.timeline import simulate
 
 
 def record(
-    folder: Path, policy: BudgetPolicy | PeakPolicy, report: GraphReport, effort: int | None
+    folder: Path, policy: BudgetPolicy | PeakPolicy, report: GraphReport, settings: Settings
 ) -> Path | None:
     """The file that was written. Whatever goes wrong is only a warning, since the job matters."""
     about: dict[str, object] = {
@@ -35,15 +37,21 @@ def record(
         "torch": torch.__version__,
     }
     try:
+        graph: RecordedGraph | None
         knapsack = _knapsack(policy, report) if isinstance(policy, BudgetPolicy) else None
         try:
-            graph = _graph(policy, report)
+            forms = [
+                policy.candidates,
+                *(policy.candidates.in_chunks() if settings.chunk_loss else ()),
+            ]
+            graph, *chunked = (_graph(policy, form, report) for form in forms)
         except Exception as error:
             if knapsack is None:
                 raise
-            graph = None
+            graph, chunked = None, []
             warn(f"graph {report.name}: only its knapsack is recorded, because of {error!r}")
-        return recording.write(Recording(knapsack, graph, effort, about), folder, report.name)
+        whole = Recording(knapsack, graph, settings.effort, about, chunked)
+        return recording.write(whole, folder, report.name)
     except Exception as error:
         warn(f"graph {report.name} could not be recorded in {folder}: {error}")
         return None
@@ -66,27 +74,31 @@ def _knapsack(policy: BudgetPolicy, report: GraphReport) -> RecordedKnapsack | N
     )
 
 
-def _graph(policy: BudgetPolicy | PeakPolicy, report: GraphReport) -> RecordedGraph:
-    candidates = policy.candidates
-    description = candidates.description
-    graph, asked, saved = description.graph, None, candidates.renamed(policy.saved)
-    start = room = None
-    if isinstance(policy, PeakPolicy):
+def _graph(policy: BudgetPolicy | PeakPolicy, of: Candidates, report: GraphReport) -> RecordedGraph:
+    """One form. Unless the job chose it, what it saves is PyTorch's own choice."""
+    whole, description = policy.candidates, of.description
+    graph, saved = description.graph, of.default_names
+    asked = start = room = None
+    if isinstance(policy, BudgetPolicy):
+        saved = of.renamed(policy.saved) if of is whole else saved
+    elif (chosen := policy.chosen) and of in (whole, chosen.of):
         asked = report.budget_bytes or 0
-        if policy.problem is not None:  # The description that gave the plan, as corrected by then.
-            graph, saved, start = policy.problem.graph, policy.saved, policy.problem.start
-            if policy.chosen and policy.chosen.room is not None and policy.chosen.room.any():
-                graph, room = graph.with_room(-policy.chosen.room), policy.chosen.room.tolist()
+        if of is chosen.of and chosen.problem is not None:
+            # The description that gave the plan, as corrected by then.
+            graph, saved, start = chosen.problem.graph, chosen.names, chosen.problem.start
+            if chosen.room is not None and chosen.room.any():
+                graph, room = graph.with_room(-chosen.room), chosen.room.tolist()
     return RecordedGraph(
         graph,
         [node.name for node in description.tensors[: graph.forward_tensors]],
         *_labels(description.operations[: graph.forward_operations]),
-        candidates.default.peak_bytes,
+        whole.default.peak_bytes,
         asked,
         simulate(graph, description.tensors_of(saved)).saved,
-        candidates.default.timeline.saved,
+        whole.default.timeline.saved if of is whole else None,
         start,
         room,
+        of.form,
     )
 
 

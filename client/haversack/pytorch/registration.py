@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from haversack.pytorch.compat import backends, hook
 from haversack.pytorch.graphs import Graphs
@@ -32,6 +32,7 @@ def register(
     budget: float | None = None,
     peak: int | str | None = None,
     memory: int | str | None = None,
+    chunk_loss: bool = True,
     on_error: Literal["local", "raise"] = "local",
     effort: int | None = None,
     record: str | os.PathLike[str] | None = None,
@@ -52,6 +53,8 @@ def register(
             peak without a budget like "40%", or "min".
         memory: Instead of either, all that this process's tensors may take on their device:
             "auto", bytes, a size like "70GiB", or a share of the device like "90%".
+        chunk_loss: Under `peak` or `memory`, whether a language model's loss may be computed in
+            chunks of rows. That changes the order of sums, and so the rounding.
         on_error: When the server fails, "local" warns and computes the same plan in this process,
             and when a limit is out of reach it warns and uses the lowest plan. "raise" fails the
             compilation.
@@ -66,7 +69,8 @@ def register(
     """
     limits = {"budget": budget, "peak": peak, "memory": memory, "on_error": on_error}
     server = {"target": target, "tls": tls, "token": token, "timeout": timeout}
-    return Registration(Settings.of(record=record, effort=effort, **limits, **server))
+    others: dict[str, Any] = {"chunk_loss": chunk_loss, "effort": effort, "record": record}
+    return Registration(Settings.of(**limits, **server, **others))
 
 
 class Registration:

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from haversack.forms import in_words
 from haversack.peak import quality
 from haversack.planning import IN_PROCESS
 from haversack.sizes import format_size
@@ -90,6 +91,7 @@ class GraphReport:
 
     def _solution(self) -> list[str]:
         parts = [f"recomputes {self.recomputed_share:.0%}"]
+        parts += in_words(self.plan.loss_chunks) if isinstance(self.plan, GraphPlan) else []
         is_default = self.plan is not None and self.plan.stats.method == DEFAULT
         if is_default:
             parts.append("PyTorch's own plan, unchanged")

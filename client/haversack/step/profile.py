@@ -51,6 +51,7 @@ class Option:
     recomputed_flops: int
     order: Order | None = None
     """None for an estimate, which has not been compiled."""
+    loss_chunks: int = 0
 
 
 @dataclass
@@ -61,6 +62,8 @@ class GraphProfile:
     flops: int
     extent: int
     """The one that `flops` were counted at."""
+    returned_bytes: int = 0
+    """Of the logits that it returns beside a loss that could be cut into chunks."""
 
     def held(self, option: Option, extent: int) -> Bytes:
         """At another extent, on the safe side: the weights' gradients may grow, but not shrink."""
@@ -151,13 +154,13 @@ def _option(entry: dict[str, Any]) -> Option:
         sizes = tuple(_count(size, -(2**63)) for size in order["sizes"])
         order = Order(_bytes(order["room"]), sizes, _count(order["repeats"]))
     figures = _count(entry["extent"], 1), _count(entry["cost"]), _count(entry["recomputed_flops"])
-    return Option(_bytes(entry["held"]), *figures, order)
+    return Option(_bytes(entry["held"]), *figures, order, _count(entry["loss_chunks"]))
 
 
 def _graph(entry: dict[str, Any]) -> GraphProfile:
     options = [_option(each) for each in entry["options"]]
     _count(sum(option.order is not None for option in options), 1)
-    figures = _count(entry["flops"]), _count(entry["extent"], 1)
+    figures = _count(entry["flops"]), _count(entry["extent"], 1), _count(entry["returned_bytes"])
     return GraphProfile(str(entry["name"]), _count(entry["gradient_bytes"]), options, *figures)
 
 

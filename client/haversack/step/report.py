@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from haversack.forms import about_logits, in_words
 from haversack.sizes import format_size
 from haversack.step.sharing import Sharing
 
@@ -20,15 +21,18 @@ class StepReport:
     settled: bool
     """Whether its plans stay as they are, for batches of its size."""
     fits: bool
+    loss_chunks: int = 0
+    """The chunks of rows that the loss is computed in, or 0 if it is left as it is."""
 
     def __str__(self) -> str:
-        return (
+        line = (
             f"step {'settled' if self.settled else 'measured'}: "
             f"peak {format_size(self.measured_bytes)} of {format_size(self.limit_bytes)} "
             f"({format_size(self.planned_bytes)} planned), "
             f"of which {format_size(self.resident_bytes)} is weights and optimizer, "
             f"recomputes {self.recomputed_share:.0%}"
         )
+        return ", ".join([line, *in_words(self.loss_chunks)])
 
 
 def shortfall(sharing: Sharing, limit: int) -> str:
@@ -36,7 +40,8 @@ def shortfall(sharing: Sharing, limit: int) -> str:
     profile, moment = sharing.profile, int(sharing.totals().argmax())
     graphs = sum(int(kind[moment]) for kind in sharing.by_kind())
     rest = profile.carried_bytes + sharing.seen.outside[moment]
-    return out_of_reach(limit, profile.resident_bytes, max(rest, 0), graphs + min(rest, 0))
+    text = out_of_reach(limit, profile.resident_bytes, max(rest, 0), graphs + min(rest, 0))
+    return text + about_logits(sharing.returned_bytes)
 
 
 def out_of_reach(limit: int, resident: int, outside: int, graphs: int) -> str:

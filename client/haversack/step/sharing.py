@@ -91,6 +91,14 @@ class Sharing:
         return sum(option.cost for option in self.options)
 
     @property
+    def loss_chunks(self) -> int:
+        return max(option.loss_chunks for option in self.options)
+
+    @property
+    def returned_bytes(self) -> int:
+        return sum(self.profile.graphs[key].returned_bytes for key in _extents(self.seen))
+
+    @property
     def recomputed_share(self) -> float:
         again = flops = 0
         for call, option in zip(self.seen.calls, self.options, strict=True):

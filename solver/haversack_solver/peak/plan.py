@@ -63,6 +63,8 @@ class GraphPlan:
     """The price of what is recomputed and saved: estimated picoseconds, for a job's own graph."""
     lower_bound: int = 0
     """No plan of the graph as described costs less, within the same peak."""
+    loss_chunks: int = 0
+    """The chunks of rows that the loss is computed in, or 0 if it is left as it is."""
 
     @classmethod
     def of(cls, problem: GraphProblem, selection: Selection, names: Sequence[str]) -> "GraphPlan":

@@ -17,6 +17,7 @@ from haversack.pytorch.compat import nodes, runtime
 from haversack.pytorch.compat.compilation import Compilation, Trial
 from haversack.pytorch.compat.partition import Choose, Partition
 from haversack.pytorch.model.corrections import Half, Schedule
+from haversack.pytorch.model.pins import HOLLOW
 from haversack.pytorch.model.scratch import allocated_bytes
 
 
@@ -48,6 +49,8 @@ def check(
     program = trial.backward(halves, strides)
     with runtime.only(fake):
         handed = [saved[n.name] if n.name in saved else _like(examples[n.name]) for n in taken]
+        hollow = [v for node, v in zip(taken, handed, strict=True) if HOLLOW in node.meta]
+        meter.ignore(hollow)
         meter.count(handed)
         saved.clear()
         kept = [] if runtime.FREES_INCOMING_GRADIENTS else _tangents(taken, handed)

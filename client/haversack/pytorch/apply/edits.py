@@ -1,29 +1,42 @@
-"""The changes to a joint graph that a plan needs. They follow from the saved nodes alone."""
+"""The changes to a joint graph that a plan needs. They follow from its saved nodes and chunks."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from haversack.pytorch.apply import buffers, dropout, regions
+from haversack.pytorch.apply.loss.chunking import Chunking, chunk
 from haversack.pytorch.compat.partition import Joint
 from haversack.pytorch.model import passes
 from haversack.pytorch.model.cuts import needed_by_backward
 
 
-def prepared(joint: Joint) -> tuple[Joint, list[fx.Node], dict[str, str]]:
-    """A copy with every edit that a plan might want, the masks that it may save, and new names."""
+class Prepared(NamedTuple):
+    joint: Joint
+    masks: list[fx.Node]
+    """Of the backward pass, which a plan may save."""
+    renamed: dict[str, str]
+    chunking: Chunking
+
+
+def prepared(joint: Joint, chunks: int) -> Prepared:
+    """A copy with every edit that a plan might want. With no chunks, the loss stays whole."""
     joint = joint.copy()
     renamed = regions.inline(joint)
+    chunking = chunk(joint, chunks) if chunks else Chunking()
     dropout.separate(joint.graph)
-    return joint, _move_up_masks(joint), renamed
+    return Prepared(joint, _move_up_masks(joint), renamed, chunking)
 
 
-def apply(joint: Joint, saved: Sequence[str], risky: Collection[str]) -> list[fx.Node]:
+def apply(joint: Joint, saved: Sequence[str], chunks: int, risky: Collection[str]) -> list[fx.Node]:
     """Edit the graph for a plan that was made on its prepared copy, and return what to save."""
     regions.inline(joint)
+    if chunks:
+        chunk(joint, chunks)
     results = dropout.separate(joint.graph)
     _move_up_masks(joint)
     chosen = joint.named(saved)

@@ -23,7 +23,8 @@ class Meter(runtime.DispatchMode):
         self.live = 0
         self.is_partial = False
         self._device = device
-        self._sizes = {id(tensor.untyped_storage()): 0 for tensor in nodes.tensors_in(list(inputs))}
+        self._sizes: dict[int, int] = {}
+        self.ignore(inputs)
         self._highest = 0
         self._marks: list[tuple[str | None, int]] = []
         self._program: Program | None = None
@@ -33,6 +34,10 @@ class Meter(runtime.DispatchMode):
         with self:
             results = list(program(inputs))
         return results, Half([*self._marks, (None, self._highest)], program.stored)
+
+    def ignore(self, values: Iterable[Any]) -> None:
+        """They must outlive the meter's use."""
+        self._sizes |= {id(each.untyped_storage()): 0 for each in nodes.tensors_in(list(values))}
 
     def count(self, values: Any) -> None:
         """Take note of new storages, until each is freed."""

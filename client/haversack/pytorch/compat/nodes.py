@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextvars import ContextVar
 from operator import attrgetter
 from typing import Any, cast
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import partitioners
 from torch._higher_order_ops import triton_kernel_wrap
+from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
 from torch._inductor import fx_utils
 from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree
 
 _hint: Any = (
@@ -22,7 +26,7 @@ _size_of = partitioners._size_of
 WAIT = "_c10d_functional.wait_tensor.default"
 _UNDECLARED_VIEWS = ("aten._unsafe_view.default", "aten.unsafe_split.Tensor", WAIT)
 
-tree_map = _pytree.tree_map
+tree_map, tree_leaves = _pytree.tree_map, _pytree.tree_leaves
 symbol_values: ContextVar[dict[Any, Any] | None] = ContextVar("haversack_sizes", default=None)
 """The sizes that a graph is being planned for, if they are not those that it was traced with."""
 
@@ -90,6 +94,13 @@ def by_name(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     return {**positional, **kwargs} | defaults | {**positional, **kwargs}
 
 
+def by_position(operator: Any, named: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The args and kwargs for all of an operator's arguments."""
+    schema = operator._schema.arguments
+    args = [named[each.name] for each in schema if not each.kwarg_only]
+    return args, {each.name: named[each.name] for each in schema if each.kwarg_only}
+
+
 def triton_kernel(index: int) -> Any:
     """The user's kernel that a graph refers to, without its autotuner."""
     kernel: Any = triton_kernel_wrap.kernel_side_table.get_kernel(index)
@@ -129,6 +140,54 @@ def retrace(node: fx.Node) -> None:
             node.meta["val"] = _pytree.tree_map_only(torch.Tensor, torch.clone, node.meta["val"])
         else:
             node.meta["val"] = operator(*args, **kwargs)
+
+
+def evaluate(operator: Any, args: Any, kwargs: Any, like: torch.Tensor) -> Any:
+    """The value of a new node, in the fake mode of `like`."""
+    args, kwargs = fx.map_arg((args, kwargs), lambda each: each.meta["val"])
+    with cast(Any, like).fake_mode, enable_python_dispatcher(), torch.no_grad():
+        return operator(*args, **kwargs)
+
+
+def decomposed(node: fx.Node) -> fx.Graph:
+    """The node in simpler operators. The placeholders stand for its inputs, in order."""
+    from torch._inductor.decomposition import select_decomp_table  # It takes a second to import.
+
+    def run(*values: Any) -> Any:
+        given = dict(zip(node.all_input_nodes, values, strict=True))
+        args, kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
+        return cast(Any, node.target)(*args, **kwargs)
+
+    values = [source.meta["val"] for source in node.all_input_nodes]
+    with cast(Any, tensors_in(values)[0]).fake_mode, enable_python_dispatcher(), torch.no_grad():
+        traced: fx.GraphModule = make_fx(run, select_decomp_table())(*values)
+    traced.graph.eliminate_dead_code()
+    return traced.graph
+
+
+def functional(operator: Any, written: Mapping[str, fx.Node], others: Mapping[str, Any]) -> Any:
+    """The target, args and kwargs for an operator that writes in place, in a graph where none may.
+
+    The results are None and then each tensor as written. Inductor makes it work in place again.
+    """
+    places = {f"_{name}_base_index": index for index, name in enumerate(written)}
+    bases = {"_all_bases": [*written.values()]}
+    return auto_functionalized_v2, (operator,), {**others, **places, **bases}
+
+
+def result_index(tangent: fx.Node) -> int | None:
+    """Which of the job's own results an incoming gradient belongs to, if that is a plain tensor."""
+    result = getattr(tangent.meta.get("desc"), "output", None)
+    return getattr(result, "idx", None) if type(result).__name__ == "PlainAOTOutput" else None
+
+
+def result_of(graph: fx.Graph, tangent: fx.Node) -> fx.Node | None:
+    """The node that gives the result at `result_index`."""
+    if result_index(tangent) is None:
+        return None
+    end = graph.output_node()
+    results = zip(_pytree.tree_leaves(end.args), end.meta.get("desc", ()), strict=False)
+    return next((node for node, origin in results if origin == tangent.meta["desc"].output), None)
 
 
 def operator_of(node: fx.Node) -> Any:

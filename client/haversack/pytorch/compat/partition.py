@@ -58,9 +58,14 @@ class Joint:
         by_name = {node.name: node for node in self.graph.nodes}
         return [by_name[name] for name in names]
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether the job has told ranks to agree on what they save."""
+        return bool(config._sync_decision_cross_ranks)
+
     def agreed(self, saved: list[fx.Node]) -> list[fx.Node]:
         """What all ranks save, if told to agree. Their graphs must not yet differ by plan."""
-        if not config._sync_decision_cross_ranks:
+        if not self.is_shared:
             return saved
         with replaced(partitioners, "_size_of", nodes.size_of):
             return list(partitioners._sync_decision_cross_ranks(self.graph, saved))

@@ -53,8 +53,22 @@ def is_in_backward() -> bool:
 
 def compiled_node(results: Any) -> Any:
     """Autograd's node for the call of a compiled graph that gave these results, or None."""
-    made = (getattr(each, "grad_fn", None) for each in results)
-    return next((each for each in made if each and "CompiledFunction" in each.name()), None)
+    made = [node for each in results if (node := getattr(each, "grad_fn", None))]
+    made += [node.next_functions[0][0] for node in made if "IgnorableLogits" in node.name()]
+    return next((each for each in made if "CompiledFunction" in each.name()), None)
+
+
+def hollow(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A tensor with no memory behind it. Nothing may read its elements."""
+    reinterpret: Any = torch._C._dynamo.guards._reinterpret_tensor
+    tensor: torch.Tensor = reinterpret(torch.empty(0, dtype=dtype, device=device), shape, strides)
+    return tensor
+
+
+def reads_every_input() -> bool:
+    """Whether inductor's code is set to copy or inspect inputs that no kernel uses."""
+    settings = torch._inductor.config
+    return bool(uses_cuda_graphs() or settings.nan_asserts or settings.cpp_wrapper)
 
 
 def version_of(tensor: torch.Tensor | None) -> int:

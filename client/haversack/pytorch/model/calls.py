@@ -30,7 +30,15 @@ _MATMULS = {
 }
 # Those whose weights are packed, so that only the left matrix and the result have plain shapes.
 _PACKED_MATMULS = ("_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu", "_weight_int8pack_mm")
-_LIBRARIES = ("inductor", "_inductor_test", "mkldnn", "onednn", "quantized", "quantized_decomposed")
+_LIBRARIES = (
+    "haversack",
+    "inductor",
+    "_inductor_test",
+    "mkldnn",
+    "onednn",
+    "quantized",
+    "quantized_decomposed",
+)
 
 
 @dataclass(frozen=True)

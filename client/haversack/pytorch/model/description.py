@@ -32,6 +32,8 @@ class Description:
     pinned: Sequence[int]
     """The tensors of `must_save` that are there for safety, and not by the user's tags."""
     tangents: Sequence[int]
+    work: int
+    """The cost of running every operation once, in both passes."""
     _joint: Joint
     _forward: Sequence[fx.Node]
 
@@ -64,10 +66,17 @@ def describe(joint: Joint, early: Collection[fx.Node], backend: Backend) -> Desc
     device = main_device(step.tensors)
     values = [node.meta["val"] for node in step.tensors]
     sizes = [allocated_bytes(v) if getattr(v, "device", None) == device else 0 for v in values]
+    sizes = [
+        0 if pins.HOLLOW in n.meta else size for n, size in zip(step.tensors, sizes, strict=True)
+    ]
     calls = [Call.at(node) for node in step.operations]
     # The backward pass's own work is paid for wherever it runs.
     required = set(joint.forward)
-    flops = [flops_of(node) if node in required else 0 for node in step.operations]
+    all_flops = [flops_of(node) for node in step.operations]
+    flops = [
+        count * (node in required and not _is_early_gradient(node))
+        for node, count in zip(step.operations, all_flops, strict=True)
+    ]
 
     pinned, tagged, never_save = _rules(joint, step)
     fused, fused_again = _fused(step) if backend.fuses else (set(), set())
@@ -78,7 +87,7 @@ def describe(joint: Joint, early: Collection[fx.Node], backend: Backend) -> Desc
     prices = Prices.on(device)
     costs = [
         prices.of_bytes(size) if fusion.is_generated(node) else prices.of_kernel(call, count, size)
-        for node, call, count, size in zip(step.operations, calls, flops, moved, strict=True)
+        for node, call, count, size in zip(step.operations, calls, all_flops, moved, strict=True)
     ]
     graph = Graph.of(
         step.forward_operations,
@@ -115,7 +124,7 @@ def describe(joint: Joint, early: Collection[fx.Node], backend: Backend) -> Desc
     tangents = step.tensors_of(step.tangents)
     return Description(
         *(graph, device, step.tensors, step.operations, held),
-        *(sorted(pinned), tangents, joint, step.forward),
+        *(sorted(pinned), tangents, sum(costs), joint, step.forward),
     )
 
 
@@ -140,6 +149,15 @@ def main_device(values: Iterable[fx.Node]) -> torch.device:
 def is_opaque(node: fx.Node) -> bool:
     """Whether the node runs a graph of its own, whose time and memory cannot be seen from here."""
     return bool(nodes.subgraphs(node)) and "flex_attention" not in str(node.target)
+
+
+def _is_early_gradient(node: fx.Node) -> bool:
+    """Of the matmuls of a loss in chunks, only those that read the rows belong to the loss."""
+    if pins.IN_CHUNKS not in node.meta:
+        return False
+    return not any(
+        str(source.target) == "haversack.after.default" for source in node.all_input_nodes
+    )
 
 
 def _rules(joint: Joint, step: Numbering) -> tuple[set[int], set[int], set[int]]:
@@ -190,7 +208,9 @@ def _moved_bytes(step: Numbering, sizes: Sequence[int], fused: Collection[int]) 
             moved[index] += sum(allocated_bytes(source.meta.get("val")) for source in inputs)
     for tensor, producer in enumerate(step.producers):
         moved[producer] += 0 if tensor in fused else sizes[tensor]
-    return moved
+    # What reads a hollow gradient seldom has anything to do.
+    is_idle = (any(pins.HOLLOW in s.meta for s in n.all_input_nodes) for n in step.operations)
+    return [0 if idle else size for size, idle in zip(moved, is_idle, strict=True)]
 
 
 def _body_peak(body: fx.GraphModule) -> int:

@@ -17,6 +17,11 @@ from haversack.pytorch.compat import nodes
 from haversack.pytorch.compat.partition import Joint
 from haversack.pytorch.model.calls import Call
 
+IN_CHUNKS = "haversack_in_chunks"
+"""In a node's meta: it is a part of a loss in chunks, which would run together if they were rerun."""
+HOLLOW = "haversack_hollow"
+"""In an incoming gradient's meta: it takes no memory, if the loss ignores its result."""
+
 _RECOMPUTE_TAGS = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 # The last two stand for `x.data = y`, in older and in newer releases of torch.
 _WRITES = {"aten.copy_.default", "aten.set_.source_Tensor", "aten.shallow_copy_data_.default"}
@@ -44,7 +49,7 @@ def unrepeatable(joint: Joint, forward: Iterable[fx.Node]) -> list[fx.Node]:
         for node in forward
         if node.op == "call_function"
         and not must_recompute(node)
-        and (_may_differ(node) or _reads(node, overwritten))
+        and (IN_CHUNKS in node.meta or _may_differ(node) or _reads(node, overwritten))
     ]
 
 

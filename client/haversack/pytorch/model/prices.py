@@ -41,7 +41,10 @@ class Prices:
         return self.launch + max(flops * 1000 // self._gflops(call), self.of_bytes(moved_bytes))
 
     def _gflops(self, call: Call) -> int:
-        largest = max(call.operands, key=lambda each: nodes.hint(each.numel()), default=None)
+        operands = call.operands
+        if call.name == "add_product":  # It sums in a wider type than it multiplies in.
+            operands = [call.arguments["left"]]
+        largest = max(operands, key=lambda each: nodes.hint(each.numel()), default=None)
         width = 4 if largest is None else largest.element_size()
         if width <= 2:
             return self.half_gflops * 2 // width

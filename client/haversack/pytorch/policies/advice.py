@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor
 
+from haversack.errors import brief
 from haversack.pytorch.compat import nodes, runtime
 from haversack.pytorch.compat.partition import Joint, Partition
 from haversack.pytorch.model.calls import Call
@@ -33,8 +34,18 @@ def returns_loss(joint: Joint) -> bool:
 def unchecked(candidates: Candidates) -> list[str]:
     if (error := candidates.check_failure) is None:
         return []
-    reason = " ".join(repr(error).split())[:200]
-    return [f": its peak is an estimate, since it could not be checked: {reason}"]
+    return [f": its peak is an estimate, since it could not be checked: {brief(error)}"]
+
+
+def left_whole(candidates: Candidates) -> list[str]:
+    if (error := candidates.chunking_failure) is None:
+        return []
+    return [f": its loss could not be cut into chunks: {brief(error)}"]
+
+
+def must_agree(joint: Joint) -> bool:
+    """Whether the ranks are to settle on one plan for this graph."""
+    return joint.is_shared and any(Call.at(node).is_collective for node in joint.graph.nodes)
 
 
 def doubts(

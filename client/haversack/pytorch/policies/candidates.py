@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from torch import fx
 
+from haversack.forms import Form
 from haversack.pytorch.apply import buffers, edits
 from haversack.pytorch.apply.check import check
+from haversack.pytorch.apply.loss.builder import UnsupportedError
+from haversack.pytorch.apply.loss.chunking import largest_projections
 from haversack.pytorch.compat import nodes
 from haversack.pytorch.compat.compilation import Compilation, Trial
 from haversack.pytorch.compat.partition import Choose, Joint, Partition
@@ -21,9 +24,14 @@ from haversack_solver.columns import Column
 from haversack_solver.peak.problem import GraphProblem
 from haversack_solver.peak.timeline import Timeline, simulate
 
+_CHUNKS = (4, 8, 16, 32, 64)
+# A loss is cut further only while one chunk's logits, in float32, are this fraction of the peak.
+_WORTH_CUTTING = 20
+
 
 @dataclass(frozen=True)
 class Candidate:
+    of: Candidates
     names: list[str]
     """All that the backward pass is handed."""
     timeline: Timeline
@@ -42,29 +50,62 @@ class Candidate:
             return self.timeline.peak_bytes
         return max(self.schedule.peak_bytes, self.timeline.peak_bytes * self.schedule.is_partial)
 
+    @property
+    def need(self) -> int:
+        """The lowest limit that it keeps to."""
+        return self.of.need(self)
+
+    @property
+    def cost(self) -> int:
+        return self.timeline.cost + self.of.form.extra_cost
+
 
 class Candidates:
-    """Nothing here changes the job's graph."""
+    """Those of one form of the graph. Nothing here changes the job's graph."""
 
     def __init__(
-        self, partition: Partition, compilation: Compilation, also: Iterable[str] = ()
+        self,
+        partition: Partition,
+        compilation: Compilation,
+        also: Iterable[str] = (),
+        chunks: int = 0,
+        whole: Candidates | None = None,
     ) -> None:
-        """`also` are nodes that a plan must be able to save."""
-        self._partition, self._compilation = partition, compilation
-        self.joint, masks, self._renamed = edits.prepared(partition.joint)
-        self.default_names = self.renamed(node.name for node in partition.default_cut)
-        joint = self.joint
+        """`also` are nodes that a plan must be able to save. With `chunks`, give the `whole`."""
+        self._partition, self._compilation, self._whole = partition, compilation, whole or self
+        self.joint, masks, self._renamed, chunking = edits.prepared(partition.joint, chunks)
+        joint, self.ignorable = self.joint, chunking.ignorable
+        present = {node.name for node in joint.graph.nodes}
+        default = self.renamed(node.name for node in partition.default_cut)
+        self.default_names = [name for name in default if name in present]
         early = [*masks, *joint.named([*self.default_names, *self.renamed(also)])]
         description = describe(joint, early, _backend(joint, compilation))
         self.description = trifles.settled(description, self.default_names)
-        self._offsets = 0, 0
+        extra = max(description.work - whole.description.work, chunks) if whole else 0
+        self.form = Form(chunks, extra, chunking.repeated_flops, chunking.returned_bytes)
+        self._lowered_by = 0, 0
+        self._forms: dict[int, Candidates | None] = {}
         self.check_failure: Exception | None = None
+        self.chunking_failure: Exception | None = None
         # Without the data, the generated code cannot run.
         self._checks = not any(map(nodes.has_unknown_size, joint.graph.nodes))
 
+    def in_chunks(self) -> Iterator[Candidates]:
+        """The forms with more and more chunks, if the graph has a loss that is worth cutting."""
+        projections = largest_projections(self.joint)
+        logits = sum(4 * nodes.hint(node.meta["val"].numel()) for node in projections)
+        for chunks in _CHUNKS:
+            if _WORTH_CUTTING * logits < self.default_timeline.peak_bytes * (chunks // 2):
+                return
+            if chunks not in self._forms:
+                self._forms[chunks] = self._in_chunks(chunks)
+            if (form := self._forms[chunks]) is None:
+                return
+            yield form
+
     def lower_limits(self, forward: int, saved: int) -> None:
-        """The forward pass, and what it saves, are to stay this far below any limit."""
-        self._offsets = forward, saved
+        """In every form, the forward pass and what it saves are to stay this far below a limit."""
+        self._lowered_by = forward, saved
 
     def room(self, margin: int) -> Column:
         """Per operation: the bytes by which a plan must stay below the limit."""
@@ -102,7 +143,7 @@ class Candidates:
         timeline = self.default_timeline
         names = [node.name for node in self._partition.default_cut]
         trial = self._compilation.trial(is_planned=False)
-        return Candidate(names, timeline, trial, self._check(trial, lambda j: j.named(names)))
+        return Candidate(self, names, timeline, trial, self._check(trial, lambda j: j.named(names)))
 
     def default_may_fit(self, limit: int) -> bool:
         """False only if what it holds between the passes is too much, which spares its check."""
@@ -116,12 +157,26 @@ class Candidates:
         timeline = simulate(problem.graph, saved)
         names = self.description.handed(timeline.saved)
         trial = self._compilation.trial(is_planned=True)
-        schedule = self._check(trial, lambda joint: applied(self._partition, joint, names, True))
-        return Candidate(names, timeline, trial, schedule, problem)
+        partition, chunks = self._partition, self.form.loss_chunks
+        schedule = self._check(trial, lambda joint: applied(partition, joint, names, chunks))
+        return Candidate(self, names, timeline, trial, schedule, problem)
 
     def renamed(self, names: Iterable[str]) -> list[str]:
         """The nodes of the job's graph, as they are called in the prepared copy."""
         return [self._renamed.get(name, name) for name in names]
+
+    @property
+    def _offsets(self) -> tuple[int, int]:
+        return self._whole._lowered_by
+
+    def _in_chunks(self, chunks: int) -> Candidates | None:
+        try:
+            return Candidates(self._partition, self._compilation, (), chunks, self)
+        except UnsupportedError:
+            return None
+        except Exception as error:  # The loss can still be left whole.
+            self.chunking_failure = error
+            return None
 
     def _check(self, trial: Trial, choose: Choose) -> Schedule | None:
         if not self._checks:
@@ -133,11 +188,17 @@ class Candidates:
             return None
 
 
-def applied(partition: Partition, joint: Joint, names: list[str], is_ours: bool) -> list[fx.Node]:
-    """The nodes to save, in the partition's graph or a copy. PyTorch's own plan needs no edit."""
-    if not is_ours:
+def applied(
+    partition: Partition, joint: Joint, names: list[str], chunks: int | None
+) -> list[fx.Node]:
+    """The nodes to save, in the partition's graph or a copy.
+
+    `chunks` is None for PyTorch's own plan, which needs no edit.
+    """
+    if chunks is None:
         return joint.named(names)
-    return edits.apply(joint, names, buffers.at_risk(partition.joint, partition.default_cut))
+    risky = buffers.at_risk(partition.joint, partition.default_cut)
+    return edits.apply(joint, names, chunks, risky)
 
 
 def described(joint: Joint, saved: list[str], compilation: Compilation) -> Description:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import astuple, replace
+from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,8 @@ from haversack.wire.peak import PLAN_FRONTIER
 from haversack_solver.peak.problem import FrontierProblem
 from haversack_solver.peak.timeline import Timeline, simulate
 
+_Estimate = tuple[Candidates, Timeline]
+
 
 class MemoryPolicy(PeakPolicy):
     def __init__(
@@ -33,36 +37,34 @@ class MemoryPolicy(PeakPolicy):
     ) -> None:
         super().__init__(partition, compilation, planner, settings)
         self._order = order
-        self._frontier: list[Timeline] = []
+        self._frontier: list[_Estimate] = []
 
     def figures(self) -> dict[str, Any] | None:
         """In built-in types: the option that was chosen, and then estimates of others."""
-        if self.chosen is None:
+        if (chosen := self.chosen) is None:
             return None
-        candidates, graph = self.candidates, self.candidates.description.graph
-        default = candidates.default_timeline
+        whole, graph = self.candidates, self.candidates.description.graph
+        default = whole.default_timeline
 
-        def option(held: Bytes, plan: Timeline) -> list[int]:
-            cost = 0 if plan is default else max(plan.cost - default.cost, 0) + 1
-            return [
-                held.forward,
-                held.saved,
-                held.backward,
-                cost,
-                int(graph.flops[plan.rerun].sum()),
-            ]
+        def option(held: Bytes, of: Candidates, plan: Timeline) -> list[int]:
+            form = of.form
+            cost = 0 if plan is default else max(plan.cost - default.cost, 0) + form.extra_cost + 1
+            flops = int(of.description.graph.flops[plan.rerun].sum()) + form.repeated_flops
+            return [*astuple(held), cost, flops, form.loss_chunks]
 
-        chosen = self.chosen
-        estimates = [*self._frontier, default] if self._order.repeats and self._may_vary() else []
+        has_estimates = self._order.repeats and self._may_vary()
+        estimates = [*self._frontier, (whole, default)] if has_estimates else []
+        gradients = graph.outputs[graph.outputs >= graph.forward_tensors]
         return {
             "options": [
-                option(self._checked(chosen), chosen.timeline if chosen.problem else default),
-                *(option(self._held(plan), plan) for plan in estimates),
+                option(
+                    self._checked(chosen), chosen.of, chosen.timeline if chosen.problem else default
+                ),
+                *(option(self._held(*each), *each) for each in estimates),
             ],
-            "gradient_bytes": int(
-                graph.sizes[graph.outputs[graph.outputs >= graph.forward_tensors]].sum()
-            ),
+            "gradient_bytes": int(graph.sizes[gradients].sum()),
             "flops": int(graph.flops[: graph.forward_operations].sum()),
+            "returned_bytes": self._first_cut.form.returned_bytes,
         }
 
     def _decide(self, candidates: Candidates) -> tuple[Candidate, int]:
@@ -73,26 +75,27 @@ class MemoryPolicy(PeakPolicy):
         # Beyond the call that runs, and with a loss outside it for one more.
         others = repeats - advice.returns_loss(self._partition.joint)
 
-        def need(plan: Timeline) -> int:
-            held = self._held(plan)
+        def need(estimate: _Estimate) -> int:
+            held = self._held(*estimate)
             return others * held.saved + max(held.forward, held.backward)
 
-        is_ample = need(candidates.default_timeline) <= self._order.room.backward
+        is_ample = need((candidates, candidates.default_timeline)) <= self._order.room.backward
         # A graph that has the step to itself shares its room with none.
         if repeats > 1 or (others and not is_ample) or self._settings.record:
-            graph = candidates.description.graph
-            problem = FrontierProblem.of(graph, effort=self._settings.effort)
-            points = self._planner.ask(PLAN_FRONTIER, problem)[0].points
-            self._frontier = [simulate(graph, point.saved) for point in points]
+            for form in self._forms():
+                graph = form.description.graph
+                problem = FrontierProblem.of(graph, effort=self._settings.effort)
+                points = self._planner.ask(PLAN_FRONTIER, problem)[0].points
+                self._frontier += [(form, simulate(graph, point.saved)) for point in points]
         if is_ample or not others:
             return candidates.default if is_ample else self._best(candidates, 0), 0
-        leanest = min(self._frontier, key=need)
-        self._start = leanest.saved
-        room = Bytes(*(size + size // 50 for size in astuple(self._held(leanest))))
+        form, leanest = min(self._frontier, key=need)
+        self._starts[form] = leanest.saved
+        room = Bytes(*(size + size // 50 for size in astuple(self._held(form, leanest))))
         return self._within(candidates, room)
 
     def _within(self, candidates: Candidates, room: Bytes) -> tuple[Candidate, int]:
-        limit = room.backward + self._edge_bytes()
+        limit = room.backward + self._edge_bytes
         candidates.lower_limits(limit - room.forward, limit - room.saved)
         return self._best(candidates, limit), limit
 
@@ -105,21 +108,27 @@ class MemoryPolicy(PeakPolicy):
         calls = (node for node in self._partition.joint.forward if must_recompute(node))
         return not any(Call.at(node).is_collective for node in calls)
 
+    @cached_property
+    def _first_cut(self) -> Candidates:
+        """The form with the fewest chunks, if there is one."""
+        return [*islice(self._forms(), 2)][-1]
+
+    @cached_property
     def _edge_bytes(self) -> int:
-        """Its results and their incoming gradients, which the backward pass starts with."""
-        description, graph = self.candidates.description, self.candidates.description.graph
+        """Its results, and the incoming gradients that the backward pass has in every form."""
+        description = self._first_cut.description
+        graph = description.graph
         results = graph.outputs[graph.outputs < graph.forward_tensors]
         return int(graph.sizes[np.union1d(results, description.tangents).astype(np.int64)].sum())
 
-    def _held(self, plan: Timeline) -> Bytes:
-        graph = self.candidates.description.graph
-        turn, live = graph.forward_operations, plan.live_bytes
-        backward = max(max(live[turn:], default=0) - self._edge_bytes(), 0)
-        return Bytes(max(live[:turn], default=0), self.candidates.kept_bytes(plan), backward)
+    def _held(self, of: Candidates, plan: Timeline) -> Bytes:
+        turn, live = of.description.graph.forward_operations, plan.live_bytes
+        backward = max(max(live[turn:], default=0) - self._edge_bytes, 0)
+        return Bytes(max(live[:turn], default=0), of.kept_bytes(plan), backward)
 
     def _checked(self, chosen: Candidate) -> Bytes:
-        model = self._held(simulate(self.candidates.description.graph, chosen.timeline.saved))
+        model = self._held(chosen.of, simulate(chosen.of.description.graph, chosen.timeline.saved))
         if chosen.schedule is None or chosen.schedule.is_partial:
             return model
-        backward = max(chosen.schedule.backward.peak_bytes - self._edge_bytes(), 0)
+        backward = max(chosen.schedule.backward.peak_bytes - self._edge_bytes, 0)
         return replace(model, forward=chosen.schedule.forward.peak_bytes, backward=backward)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from torch import fx
 
+from haversack.forms import Offer, about_logits, ranked
 from haversack.peak import certainty
 from haversack.planning import IN_PROCESS, Planner
 from haversack.pytorch.compat.compilation import Compilation
@@ -20,7 +21,7 @@ from haversack.pytorch.report import GraphReport, Outcome
 from haversack.settings import Settings
 from haversack.sizes import format_size
 from haversack_solver.errors import LimitExceeded
-from haversack_solver.peak.plan import DEFAULT, GraphPlan
+from haversack_solver.peak.plan import DEFAULT, GraphPlan, Selection
 from haversack_solver.peak.problem import GraphProblem
 from haversack_solver.stats import Stats
 
@@ -31,6 +32,8 @@ _MARGINS = {False: (0, 1, 5, 20), True: (5, 5, 10, 20)}
 _TOLERANCE = 20
 # A lowest peak that is this fraction above the model's first is worth a try with a looser limit.
 _FAR_OFF = 10
+# The forms of a graph whose plans are checked: the best by the model, and one to fall back on.
+_MOST_FORMS = 2
 _USED = ", and that plan is used"
 
 
@@ -40,7 +43,8 @@ class PeakPolicy:
     ) -> None:
         self._partition, self._compilation = partition, compilation
         self._planner, self._settings = planner, settings
-        self._start: Sequence[int] = ()
+        self._starts: dict[Candidates, Sequence[int]] = {}
+        self._first_answers: dict[tuple[Candidates, int], Selection] = {}
         self._where, self._stats = IN_PROCESS, Stats(DEFAULT, 0.0, 0)
         self.chosen: Candidate | None = None
         self._out_of_reach = False
@@ -65,8 +69,8 @@ class PeakPolicy:
 
         chosen, limit = self._decide(candidates)
         self.chosen, self.saved, self.problem = chosen, chosen.names, chosen.problem
-        plan = self._plan(candidates, chosen, limit)
-        warnings = self._warnings(candidates, chosen, limit)
+        plan = self._plan(chosen, limit)
+        warnings = self._warnings(chosen.of, chosen, limit) + advice.left_whole(candidates)
         if self._settings.raises and self._settings.peak and not plan.fits:
             raise LimitExceeded(f"graph {name}{warnings[0]}".replace(_USED, ""))
         report = GraphReport(
@@ -84,7 +88,12 @@ class PeakPolicy:
     def apply(self) -> list[fx.Node]:
         if self.chosen is not None:
             self._compilation.adopt(self.chosen.trial)
-        return applied(self._partition, self._partition.joint, self.saved, bool(self.problem))
+        return applied(self._partition, self._partition.joint, self.saved, self.chunks)
+
+    @property
+    def chunks(self) -> int | None:
+        """None for PyTorch's own plan."""
+        return self.chosen.of.form.loss_chunks if self.chosen and self.problem else None
 
     def _decide(self, candidates: Candidates) -> tuple[Candidate, int]:
         """With the limit that it was chosen for, which is 0 for the lowest."""
@@ -100,60 +109,100 @@ class PeakPolicy:
         )
         if not limit or lowest <= limit:
             return doubts
-        obstacles = advice.obstacles(candidates.description, self._lowest)
+        obstacles = about_logits(candidates.form.returned_bytes)
+        obstacles += advice.obstacles(candidates.description, self._lowest)
         return [
             f" cannot reach a peak of {format_size(limit)}: the lowest found is "
             f"{format_size(lowest)} ({lowest} bytes){_USED}{obstacles}. "
-            + certainty(self._out_of_reach and self._is_out_of_reach(candidates, limit)),
+            + certainty(self._out_of_reach and self._is_out_of_reach(limit)),
             *doubts,
         ]
 
-    def _best(self, candidates: Candidates, limit: int) -> Candidate:
+    def _forms(self) -> Iterator[Candidates]:
+        """By rising chunks. Ranks that must agree on a plan might not on a form."""
+        yield self.candidates
+        if self._settings.chunk_loss and not advice.must_agree(self._partition.joint):
+            yield from self.candidates.in_chunks()
+
+    def _best(self, whole: Candidates, limit: int) -> Candidate:
         """PyTorch's own plan if it fits, else the cheapest that does, else the lowest."""
-        need = candidates.need
-        if limit and candidates.default_may_fit(limit) and need(candidates.default) <= limit:
-            return candidates.default
-        tried = self._rounds(candidates, limit)
-        expected, real = tried[0].timeline.peak_bytes, min(map(need, tried))
+        if limit and whole.default_may_fit(limit) and whole.default.need <= limit:
+            return whole.default
+        tried: list[Candidate] = []
+        for offer in ranked((self._offer(form, limit) for form in self._forms()), limit):
+            reached = min((each.need for each in tried), default=None)
+            if offer.owner.form.loss_chunks and whole.chunking_failure:
+                continue
+            if reached is None or 1000 * reached > max(
+                1000 * limit, (1000 + _TOLERANCE) * offer.peak_bytes
+            ):
+                tried += self._tried(offer.owner, limit)
+            if len({each.of for each in tried}) == _MOST_FORMS:
+                break
+        if fitting := [each for each in tried if each.need <= limit]:
+            return min(fitting, key=lambda each: each.cost)
+        lowest = min(tried, key=lambda each: (each.need, each.cost))
+        if whole.default_may_fit(lowest.need):
+            return min(whole.default, lowest, key=lambda each: each.need)
+        return lowest
+
+    def _offer(self, form: Candidates, limit: int) -> Offer[Candidates]:
+        margin = _MARGINS[self._compilation.for_inductor][0]
+        graph = form.description.graph.with_room(form.room(limit * margin // 1000))
+        start = self._starts.get(form, ())
+        problem = GraphProblem.of(graph, limit, effort=self._settings.effort, start=start)
+        selection = self._first_answers[form, limit] = self._solve(problem)
+        return Offer(form, selection.peak_bytes, selection.cost + form.form.extra_cost)
+
+    def _tried(self, form: Candidates, limit: int) -> list[Candidate]:
+        tried = self._rounds(form, limit)
+        expected, real = tried[0].timeline.peak_bytes, min(each.need for each in tried)
         if real > max(limit, expected + expected // _FAR_OFF):
             # The back end may have taken badly to that one plan, and corrections then mislead.
-            tried += self._rounds(candidates, expected + (real - expected) // 4, most=1)
-        if fitting := [each for each in tried if need(each) <= limit]:
-            return min(fitting, key=lambda each: each.timeline.cost)
-        lowest = min(tried, key=lambda each: (need(each), each.timeline.cost))
-        if candidates.default_may_fit(need(lowest)):
-            return min(candidates.default, lowest, key=need)
-        return lowest
+            tried += self._rounds(form, expected + (real - expected) // 4, most=1)
+        # Code that could not even be generated must not be handed to the job.
+        if form.form.loss_chunks and form.check_failure:
+            self.candidates.chunking_failure = form.check_failure
+            return []
+        return tried
 
     def _rounds(self, candidates: Candidates, limit: int, most: int = 4) -> list[Candidate]:
         description = candidates.description
         tried: list[Candidate] = []
         for margin in _MARGINS[self._compilation.for_inductor][:most]:
             graph = description.graph.with_room(room := candidates.room(limit * margin // 1000))
-            start = tried[-1].timeline.saved if tried else self._start
+            start = tried[-1].timeline.saved if tried else self._starts.get(candidates, ())
             problem = GraphProblem.of(graph, limit, effort=self._settings.effort, start=start)
-            selection, self._where = self._planner.plan_peak(problem)
-            self._stats, self._out_of_reach = selection.stats, selection.out_of_reach
+            selection = self._first_answers.pop((candidates, limit), None) or self._solve(problem)
             if any(tuple(each.timeline.saved) == selection.saved for each in tried):
                 break
             latest = candidates.planned(problem, selection.saved)
             tried.append(replace(latest, lower_bound=selection.lower_bound, room=room))
             expected = latest.timeline.peak_bytes
-            if latest.schedule is None or _is_settled(candidates.need(latest), expected, limit):
+            if latest.schedule is None or _is_settled(latest.need, expected, limit):
                 break
             description = corrected(description, selection.saved, latest.schedule)
         return tried
 
-    def _is_out_of_reach(self, candidates: Candidates, limit: int) -> bool:
-        """Also without margins, and without corrections that were fitted to one plan."""
-        problem = GraphProblem.of(candidates.description.graph, limit, effort=self._settings.effort)
-        return self._planner.plan_peak(problem)[0].out_of_reach
+    def _solve(self, problem: GraphProblem) -> Selection:
+        selection, self._where = self._planner.plan_peak(problem)
+        self._stats, self._out_of_reach = selection.stats, selection.out_of_reach
+        return selection
+
+    def _is_out_of_reach(self, limit: int) -> bool:
+        """In every form, also without margins and without corrections fitted to one plan."""
+        effort = self._settings.effort
+        graphs = (form.description.graph for form in self._forms())
+        problems = (GraphProblem.of(graph, limit, effort=effort) for graph in graphs)
+        return all(self._planner.plan_peak(problem)[0].out_of_reach for problem in problems)
 
     def _lowest(self, problem: GraphProblem) -> int:
         return self._planner.plan_peak(replace(problem, effort=self._settings.effort))[0].peak_bytes
 
     def _agreed(self, candidates: Candidates, own: Candidate, limit: int) -> Candidate:
         """Another rank's choice, where ranks must agree."""
+        if own.of is not candidates:
+            return own
         joint, proposed = candidates.joint, own.names if own.problem else candidates.default_names
         names = [node.name for node in joint.agreed(joint.named(proposed))]
         if set(names) == set(proposed):
@@ -164,13 +213,15 @@ class PeakPolicy:
         problem = GraphProblem.of(description.graph, limit, effort=self._settings.effort)
         return candidates.planned(problem, description.tensors_of(names))
 
-    def _plan(self, candidates: Candidates, chosen: Candidate, limit: int) -> GraphPlan:
-        description = candidates.description
+    def _plan(self, chosen: Candidate, limit: int) -> GraphPlan:
+        description = chosen.of.description
         stats = self._stats if chosen.problem else replace(self._stats, method=DEFAULT)
         names = [node.name for node in description.tensors]
         fits = chosen.peak_bytes <= limit or not limit
         plan = GraphPlan.along(description.graph, chosen.timeline, names, fits, stats)
-        plan = replace(plan, lower_bound=chosen.lower_bound)
+        plan = chosen.of.form.priced(
+            replace(plan, lower_bound=chosen.lower_bound), description.graph
+        )
         if chosen.schedule is None:
             return plan
         return replace(plan, peak_bytes=chosen.peak_bytes, saved_bytes=chosen.schedule.saved_bytes)

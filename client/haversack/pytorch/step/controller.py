@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from haversack.errors import warn
+from haversack.errors import brief, warn
 from haversack.planning import Planner
 from haversack.pytorch.compat import backends, profiler, runtime
 from haversack.pytorch.compat.backends import Compiled, Source
@@ -106,8 +106,9 @@ class Controller:
                 raise
             self._has_failed = True
             self._give_way()
-            reason = " ".join(repr(error).split())[:200]
-            warn(f"memory is no longer enforced, and each graph keeps its first plan: {reason}")
+            warn(
+                f"memory is no longer enforced, and each graph keeps its first plan: {brief(error)}"
+            )
 
     def _prepare(self, job: Job, variants: Variants, args: Any) -> Compiled:
         source = variants.source

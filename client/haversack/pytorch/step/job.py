@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from haversack.errors import warn
+from haversack.forms import about_logits
 from haversack.planning import Planner
 from haversack.pytorch.compat import runtime
 from haversack.pytorch.compat.backends import Source
@@ -77,9 +78,9 @@ class Job:
             resident, self._census = self._coming_bytes(census), None
             own = max(option.held.forward, option.held.backward)
             if resident + max(own, census.gradient_bytes) > self.limit:
-                self._fail(
-                    out_of_reach(self.limit, resident, max(census.gradient_bytes - own, 0), own)
-                )
+                text = out_of_reach(self.limit, resident, max(census.gradient_bytes - own, 0), own)
+                logits = sum(graph.returned_bytes for graph in self.profile.graphs.values())
+                self._fail(text + about_logits(logits))
 
     def leanest(self, key: str, extent: int) -> Order:
         """Of its orders so far, the one for a call of which nothing is known."""
@@ -144,6 +145,7 @@ class Job:
             sharing.recomputed_share,
             is_settled,
             fits,
+            sharing.loss_chunks,
         )
         self._record = (self.meter.glance() or (0, 0))[1]
         if not fits and sharing.planned_peak_bytes < sharing.peak_bytes:

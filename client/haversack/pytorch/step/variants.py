@@ -53,10 +53,12 @@ class Variants:
             return compiled, None
         extent = source.extent(order.sizes or source.traced_sizes)
         own, *estimates = (
-            Option(Bytes(*held), extent, cost, flops) for *held, cost, flops in figures["options"]
+            Option(Bytes(*held), extent, cost, flops, None, chunks)
+            for *held, cost, flops, chunks in figures["options"]
         )
         new = GraphProfile(sent.name, figures["gradient_bytes"], [], figures["flops"], extent)
         graph = self._profile.graphs.setdefault(source.key, new)
+        graph.returned_bytes = figures["returned_bytes"]
         # The latest estimates are those of the most likely sizes.
         kept = [o for o in graph.options if o.order not in (None, order)]
         estimates = estimates or [option for option in graph.options if not option.order]
