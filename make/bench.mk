@@ -3,7 +3,7 @@
 PEERS ?= .tools/bench
 DRY ?= .tools/dry
 
-.PHONY: bench bench-report bench-peak bench-peak-report bench-planner bench-memory test-dry
+.PHONY: bench bench-report bench-peak bench-peak-report bench-planner bench-memory bench-loss test-dry
 
 $(PEERS)/ready: requirements/bench.txt | setup
 	rm -rf $(PEERS)
@@ -36,6 +36,11 @@ bench-peak-report: setup
 
 bench-planner: setup
 	$(BIN)/python -m benchmarks.planner $(GRAPHS)
+
+bench-loss: setup $(DRY)/ready
+	$(DRY)/bin/python -m benchmarks.loss rivals dry
+	$(BIN)/python -m benchmarks.loss rivals cpu "Llama 3.2 1B"
+	$(DRY)/bin/python -m benchmarks.loss batches
 
 bench-memory: setup
 	$(BIN)/python -m benchmarks.memory

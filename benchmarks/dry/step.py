@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch._inductor import scheduler
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.graph import GraphLowering
+from torch._inductor.virtualized import V
+from torch._library import custom_ops
 from torch._subclasses import FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree, flop_counter
@@ -63,9 +65,7 @@ def measure(function: Callable[[], Tensor]) -> Figures:
 
     def keep(lowering: Any, code: Any) -> Any:
         halves.append((load(lowering, code), lowering.orig_gm.graph.find_nodes(op="placeholder")))
-        for node in lowering.scheduler.nodes:
-            if not node.is_extern() and not isinstance(node, scheduler.NopKernelSchedulerNode):
-                figures.add_kernel(0, node.get_read_write_buffers_sizes())
+        _add_generated(figures, lowering)
         return halves[-1][0]
 
     def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
@@ -84,6 +84,15 @@ def measure(function: Callable[[], Tensor]) -> Figures:
 
 class _Compiled(Exception):
     pass
+
+
+def _add_generated(figures: Figures, lowering: Any) -> None:
+    for node in lowering.scheduler.nodes:
+        if body := getattr(node.node, "subgraph", None):
+            with V.set_graph_handler(body.graph):
+                _add_generated(figures, body.graph)
+        elif not node.is_extern() and not isinstance(node, scheduler.NopKernelSchedulerNode):
+            figures.add_kernel(0, node.get_read_write_buffers_sizes())
 
 
 def _like(tensor: Tensor, device: Any) -> Tensor:
@@ -129,6 +138,9 @@ class _Meter(TorchDispatchMode):
             )
         if str(func) == "run_with_rng_state":
             return self.__torch_dispatch__(args[1], (), args[2:], kwargs)
+        if getattr(func, "namespace", None) == "torch_nn":  # A loop in Python, as in its loss.
+            with self:
+                return custom_ops.OPDEFS[func.name()]._init_fn(*args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
         if func is torch.ops.prim.device.default:
             return result
@@ -139,7 +151,8 @@ class _Meter(TorchDispatchMode):
         self._figures.peak_bytes = max(self._figures.peak_bytes, sum(self._live.values()))
         if not func.is_view and "empty" not in str(func):
             named = {name: value for name, value in (kwargs or {}).items() if name != "out"}
-            moved = sum(t.numel() * t.element_size() for t in _tensors((args, named, result)))
+            written = args[0] if result is None and func._schema.is_mutable else result
+            moved = sum(t.numel() * t.element_size() for t in _tensors((args, named, written)))
             self._figures.add_kernel(_flops(func, args, named, result), moved)
         return result
 
@@ -147,6 +160,8 @@ class _Meter(TorchDispatchMode):
 def _flops(operator: Any, args: Any, named: Any, result: Any) -> int:
     if operator.overloadpacket is torch.ops.aten._grouped_mm:
         return int(2 * args[0].numel() * args[1].shape[-1])
+    if operator.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_):
+        return int(2 * result.numel() * _tensors(args)[-1].shape[0])
     formula = flop_counter.flop_registry.get(operator.overloadpacket)
     flops = formula(*args, **named, out_val=result) if formula else 0
     is_causal = "flash" in str(operator) and any(argument is True for argument in args)

@@ -36,9 +36,9 @@ def _first_step(device: str, model: str, precision: str, peak: int | None) -> fl
     import torch
 
     import haversack
-    from benchmarks.peak.devices import DEVICES
+    from benchmarks.peak.devices import DEVICES, build
 
-    job = DEVICES[device]().build(model, precision)
+    job = build(DEVICES[device](), model, precision)
     started = time.perf_counter()
     with nullcontext() if peak is None else haversack.register(peak=peak):
         torch.compile(job, fullgraph=True)().backward()

@@ -14,12 +14,14 @@ from benchmarks.peak import models
 from benchmarks.peak.models import Job
 from examples.measure import measure_step
 
-_NARROW = 16
 _ROUNDS = 9
 
 
 class Device(Protocol):
-    def build(self, model: str, precision: str) -> Job: ...
+    narrow: int
+    """What its models' widths are divided by."""
+
+    def place(self, build: Callable[[], Job]) -> Job: ...
 
     def compile(self, job: Job) -> int:
         """Compile under the settings in force, and return the peak of a step."""
@@ -31,14 +33,16 @@ class Device(Protocol):
 class Dry:
     """Generated code for an H100, at real widths. Times are estimates."""
 
+    narrow = 1
+
     def __init__(self) -> None:
         from benchmarks.dry import step
 
         self._dry = step
         self._seconds: list[float] = []
 
-    def build(self, model: str, precision: str) -> Job:
-        return self._dry.place(lambda: models.build(model, precision))
+    def place(self, build: Callable[[], Job]) -> Job:
+        return self._dry.place(build)
 
     def compile(self, job: Job) -> int:
         figures = self._dry.measure(job)
@@ -52,12 +56,14 @@ class Dry:
 class Cpu:
     """Real steps of narrowed models, on one thread. They take turns to be timed."""
 
+    narrow = 16
+
     def __init__(self) -> None:
         torch.set_num_threads(1)
         self._steps: list[Callable[[], None]] = []
 
-    def build(self, model: str, precision: str) -> Job:
-        return models.build(model, precision, _NARROW)
+    def place(self, build: Callable[[], Job]) -> Job:
+        return build()
 
     def compile(self, job: Job) -> int:
         # Dynamo keeps graphs by code object, and each setting needs a graph of its own.
@@ -90,9 +96,11 @@ class Cpu:
 class Cuda(Cpu):
     """Real steps at real widths."""
 
-    def build(self, model: str, precision: str) -> Job:
+    narrow = 1
+
+    def place(self, build: Callable[[], Job]) -> Job:
         with torch.device("cuda"):
-            return models.build(model, precision)
+            return build()
 
     def _peak(self, forward: Callable[[], torch.Tensor]) -> int:
         torch.cuda.reset_peak_memory_stats()
@@ -109,3 +117,7 @@ class Cuda(Cpu):
 
 
 DEVICES: dict[str, Callable[[], Device]] = {"dry": Dry, "cpu": Cpu, "cuda": Cuda}
+
+
+def build(device: Device, model: str, precision: str) -> Job:
+    return device.place(lambda: models.build(model, precision, device.narrow))

@@ -16,7 +16,7 @@ from torch._inductor.graph import GraphLowering
 from torch.utils.checkpoint import checkpoint
 
 import haversack
-from benchmarks.peak.devices import DEVICES
+from benchmarks.peak.devices import DEVICES, build
 from benchmarks.peak.results import AMPLE, CHECKPOINT, HAVERSACK, LOWEST, STOCK, Point, frontier
 
 BUDGETS = {"dry": (1, 0.8, 0.6, 0.2, 0.05), "cpu": (1, 0.6, 0.3)}
@@ -39,7 +39,7 @@ class Bench:
     def __init__(self, device: str, model: str, precision: str) -> None:
         self._names = device, model, precision
         self._device = DEVICES[device]()
-        self._job = self._device.build(model, precision)
+        self._job = build(self._device, model, precision)
         self._points: list[Point] = []
         # Some blocks of `transformers` set a global, which Dynamo refuses inside a checkpoint.
         torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
@@ -51,7 +51,7 @@ class Bench:
     def run_rivals(self) -> list[Point]:
         for budget in BUDGETS[self._names[0]]:
             self._step(STOCK, str(budget), config.patch(activation_memory_budget=budget))
-        plain, self._job = self._job, self._device.build(*self._names[1:])
+        plain, self._job = self._job, build(self._device, *self._names[1:])
         for block in self._job.blocks:
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
         self._step(CHECKPOINT, "", nullcontext())

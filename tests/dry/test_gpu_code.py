@@ -96,7 +96,9 @@ class Kernels(nn.Sequential):
         return x.square().mean()
 
 
-def test_a_triton_kernel_writes_in_place_and_is_priced_by_its_formula():
+def test_a_triton_kernel_writes_in_place_and_is_priced_by_its_formula(monkeypatch):
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda *_, **__: True)
+
     def build():
         return Job(Kernels(*(nn.Linear(512, 512) for _ in range(8))), "", x=torch.zeros(65536, 512))
 

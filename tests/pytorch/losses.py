@@ -2,7 +2,7 @@
 
 import torch
 from torch import nn
-from torch.nn import functional as F  # noqa: N812
+from torch.nn import functional as F
 
 BATCH, LENGTH, WIDTH, VOCABULARY = 3, 67, 16, 1000
 

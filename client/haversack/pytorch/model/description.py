@@ -18,6 +18,8 @@ from haversack.pytorch.model.prices import Prices
 from haversack.pytorch.model.scratch import allocated_bytes, in_channels_last, scratch_bytes
 from haversack_solver.peak.problem import Graph
 
+_AFTER = "haversack.after.default"
+
 
 @dataclass(frozen=True)
 class Description:
@@ -155,9 +157,7 @@ def _is_early_gradient(node: fx.Node) -> bool:
     """Of the matmuls of a loss in chunks, only those that read the rows belong to the loss."""
     if pins.IN_CHUNKS not in node.meta:
         return False
-    return not any(
-        str(source.target) == "haversack.after.default" for source in node.all_input_nodes
-    )
+    return not any(str(source.target) == _AFTER for source in node.all_input_nodes)
 
 
 def _rules(joint: Joint, step: Numbering) -> tuple[set[int], set[int], set[int]]:
@@ -208,9 +208,12 @@ def _moved_bytes(step: Numbering, sizes: Sequence[int], fused: Collection[int]) 
             moved[index] += sum(allocated_bytes(source.meta.get("val")) for source in inputs)
     for tensor, producer in enumerate(step.producers):
         moved[producer] += 0 if tensor in fused else sizes[tensor]
-    # What reads a hollow gradient seldom has anything to do.
-    is_idle = (any(pins.HOLLOW in s.meta for s in n.all_input_nodes) for n in step.operations)
-    return [0 if idle else size for size, idle in zip(moved, is_idle, strict=True)]
+    for index, node in enumerate(step.operations):
+        if any(pins.HOLLOW in source.meta for source in node.all_input_nodes):
+            moved[index] = 0  # It seldom has anything to do.
+        elif str(node.target) == _AFTER:
+            moved[index] = 2 * allocated_bytes(node.meta["val"])  # It only waits for the rest.
+    return moved
 
 
 def _body_peak(body: fx.GraphModule) -> int:

@@ -18,7 +18,7 @@ from haversack.pytorch.compat.partition import Joint
 from haversack.pytorch.model.calls import Call
 
 IN_CHUNKS = "haversack_in_chunks"
-"""In a node's meta: it is a part of a loss in chunks, which would run together if they were rerun."""
+"""In a node's meta: it belongs to a loss in chunks, which would run side by side if rerun."""
 HOLLOW = "haversack_hollow"
 """In an incoming gradient's meta: it takes no memory, if the loss ignores its result."""
 

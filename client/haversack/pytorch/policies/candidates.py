@@ -94,8 +94,11 @@ class Candidates:
         """The forms with more and more chunks, if the graph has a loss that is worth cutting."""
         projections = largest_projections(self.joint)
         logits = sum(4 * nodes.hint(node.meta["val"].numel()) for node in projections)
+        form: Candidates | None = self
         for chunks in _CHUNKS:
-            if _WORTH_CUTTING * logits < self.default_timeline.peak_bytes * (chunks // 2):
+            assert form is not None
+            largest = logits // max(form.form.loss_chunks, 1)
+            if _WORTH_CUTTING * largest < form.default_timeline.peak_bytes:
                 return
             if chunks not in self._forms:
                 self._forms[chunks] = self._in_chunks(chunks)

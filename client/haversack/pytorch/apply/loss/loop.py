@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from operator import getitem
 from typing import Any
 
 import torch
@@ -45,14 +46,14 @@ class Loop:
         builder, region = self._builder, self._region
         parts: dict[fx.Node, list[fx.Node]] = {result: [] for result in results}
         self._earlier = list(earlier)
-        for self._bounds in self._rows.bounds(chunks):
-            self._values = {}
+        for bounds in self._rows.bounds(chunks):
+            self._bounds, self._values = bounds, {}
             for result, made in parts.items():
                 if result in region.totals:
                     made[:] = [self._added(result, made[0] if made else None)]
                 else:
                     made.append(self._value(result, region.axes.get(result, 1)))
-            self._earlier = [made[-1] for made in parts.values()]
+            self._earlier = [self._corner(made[-1]) for made in parts.values()]
 
         def joined(result: fx.Node) -> fx.Node:
             if result in region.totals:
@@ -78,8 +79,11 @@ class Loop:
             left, right = self._transposed(own), self._chunk(self._outer(right))
         else:
             left, right = self._chunk(self._outer(left), dim=1), own
-        total = total or builder.full(value_of(node).shape, 0, dtype, node)
-        return builder.write(operators.ADD_PRODUCT, {"total": total}, left=left, right=right)[0]
+        given = {"left": left, "right": right, "is_first": total is None}
+        if total is None:
+            shape, device = [*map(builder.size, value_of(node).shape)], value_of(node).device
+            total = builder.call(aten.empty.memory_format, shape, dtype=dtype, device=device)
+        return builder.write(operators.ADD_PRODUCT, {"total": total}, **given)[0]
 
     def _value(self, node: fx.Node, axis: int | None) -> fx.Node:
         if node not in self._values:
@@ -178,6 +182,11 @@ class Loop:
         if shape_of(matrix)[dim] != self._region.rows:
             raise UnsupportedError(matrix.name)
         return self._builder.call(aten.slice.Tensor, matrix, dim, *self._bounds)
+
+    def _corner(self, matrix: fx.Node) -> fx.Node:
+        """To wait for a weight's gradient is not to read it, as tools that count bytes assume."""
+        is_total = matrix.target is getitem
+        return self._builder.call(aten.slice.Tensor, matrix, 0, 0, 1) if is_total else matrix
 
     def _transposed(self, matrix: fx.Node) -> fx.Node:
         return self._builder.call(aten.permute.default, matrix, [1, 0])

@@ -1,4 +1,4 @@
-"""The operators that a loss in chunks calls. Cached code needs them, so their meanings must stay."""
+"""The operators that a loss in chunks calls. Code in the compile cache calls them too."""
 
 from __future__ import annotations
 
@@ -20,19 +20,20 @@ def _after(rows: Tensor, earlier: Sequence[Tensor]) -> Tensor:
 
 
 @torch.library.custom_op("haversack::add_product", mutates_args={"total"})
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
     """Adds `left @ right` in the precision of `total`, with no rounding in between."""
+    beta = 0 if is_first else 1
     with torch.autocast(total.device.type, enabled=False):
         if total.dtype is left.dtype:
-            total.addmm_(left, right)
+            total.addmm_(left, right, beta=beta)
         elif not widens_products(total.device):
-            torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+            torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
         else:
             if left.numel() < right.numel():
                 total, left, right = total.T, right.T, left.T
             right = right.to(total.dtype)
             for part, block in zip(*(m.chunk(WIDENED_BLOCKS) for m in (total, left)), strict=True):
-                part.addmm_(block.to(total.dtype), right)
+                part.addmm_(block.to(total.dtype), right, beta=beta)
 
 
 @torch.library.custom_op("haversack::add_returned", mutates_args={"total"})
@@ -53,5 +54,5 @@ ADD_RETURNED = torch.ops.haversack.add_returned.default
 
 
 @register_flop_formula(torch.ops.haversack.add_product)  # type: ignore[untyped-decorator]
-def _flops(total: Any, left: Any, right: Any, **_: Any) -> int:
+def _flops(total: Any, left: Any, right: Any, *_: Any, **__: Any) -> int:
     return int(2 * left[0] * left[1] * right[1])

@@ -39,7 +39,7 @@ def run(program: str, inputs: Sequence[Any]) -> Any:
         return getattr(torch, entry["@constant"]) if "@constant" in entry else entry
 
     steps = json.loads(program, object_hook=revived)
-    values = dict(enumerate(inputs))
+    values: dict[int, Any] = dict(enumerate(inputs))
     last_use = {
         each: number
         for number, step in enumerate(steps)
@@ -51,7 +51,8 @@ def run(program: str, inputs: Sequence[Any]) -> Any:
         library, operator, overload = name.split(".")
         target = getattr(getattr(getattr(torch.ops, library), operator), overload)
         values[len(inputs) + number] = target(*args, **kwargs)
-        values = {place: v for place, v in values.items() if last_use.get(place) != number}
+        for place in [place for place in values if last_use.get(place) == number]:
+            del values[place]
     return values[len(inputs) + len(steps) - 1]
 
 

@@ -129,9 +129,9 @@ class Region:
 
     def _check_same_rows(self, node: fx.Node, axis: int) -> None:
         """An index may be smaller than the tensor that it picks from."""
-        if name_of(node) in ("gather", "scatter", "scatter_add"):
-            if len({axes.rows_of(each, axis) for each in node.all_input_nodes}) > 1:
-                raise UnsupportedError(node.name)
+        has_index = name_of(node) in ("gather", "scatter", "scatter_add")
+        if has_index and len({axes.rows_of(each, axis) for each in node.all_input_nodes}) > 1:
+            raise UnsupportedError(node.name)
 
     def _add_selection(self, node: fx.Node, axis: int | None) -> None:
         whole = first_operand(node)

@@ -82,7 +82,7 @@ def _add_later(
     path: set[fx.Node],
     same: dict[fx.Node, fx.Node],
 ) -> None:
-    """The program also makes the logits again, and the casts of weights, which spares saving them."""
+    """The program makes the logits and the casts of weights again, which spares saving them."""
     steps, inputs, pending = set(), set(), [end]
     while pending:
         node = pending.pop()

@@ -37,10 +37,13 @@ def simplify_products(builder: Builder, source: fx.Node) -> fx.Node:
     below, new_source = descendants(builder.graph, [source]), source
     for node in [each for each in builder.graph.nodes if each in below]:
         builder.anchor = builder.origin = node
-        if node.target is aten.bmm.default and (new := _unbatched(builder, node)):
-            new_source = new if node is source else new_source
-        elif kind_of(node) is Kind.PRODUCT and (new := _unpadded(builder, node, node is source)):
-            new_source = new if node is source else new_source
+        new = None
+        if node.target is aten.bmm.default:
+            new = _unbatched(builder, node)
+        elif kind_of(node) is Kind.PRODUCT:
+            new = _unpadded(builder, node, node is source)
+        if new and node is source:
+            new_source = new
     builder.tidy()
     return new_source
 
@@ -83,12 +86,13 @@ def _inline(builder: Builder, node: fx.Node) -> None:
             values[inner] = builder.size(size)
         elif inner.op == "call_function":
             args, kwargs = fx.map_arg((inner.args, inner.kwargs), values.__getitem__)
+            if inner.target is aten.sum.default and value_of(inner).element_size() == 2:
+                kwargs = {"dtype": torch.float32}  # The operator itself rounds only once.
             values[inner] = builder.call(inner.target, *args, **kwargs)
     results: Any = fx.map_arg(body.output_node().args[0], values.__getitem__)
-    if isinstance(results, fx.Node):
-        return builder.replace(node, results)
-    for user in [user for user in node.users if user.target is getitem]:
-        builder.replace(user, results[user.args[1]])
+    elements = {user: results[user.args[1]] for user in node.users if user.target is getitem}
+    for old, new in (elements or {node: results}).items():
+        builder.replace(old, builder.cast(new, value_of(old).dtype))
 
 
 def _unbatched(builder: Builder, node: fx.Node) -> fx.Node | None:
@@ -111,8 +115,8 @@ def _unpadded(builder: Builder, node: fx.Node, is_source: bool) -> fx.Node | Non
         # Padded columns look the same, and are as well left out.
         builder.replace(node, new := builder.call(node.target, *bias, a, b, **node.kwargs))
         return _unpadded(builder, new, False)
-    [user, *others] = node.users
-    if others or name_of(user) != "slice" or not (rows := _before_padding(left, 0)):
+    user = next(iter(node.users), node)
+    if len(node.users) != 1 or name_of(user) != "slice" or not (rows := _before_padding(left, 0)):
         return None
     is_undone = (
         dims_of(user) == [0] and user.args[2] == 0 and shape_of(user)[0] == shape_of(rows)[0]

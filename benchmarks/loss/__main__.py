@@ -1,0 +1,45 @@
+"""Each command prints a table, and writes it into the docs."""
+
+import importlib
+import os
+from pathlib import Path
+
+import click
+
+from benchmarks.pages import fill_in, markdown
+from benchmarks.peak.results import DEVICES
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Silences PyTorch's profiler.
+
+
+@main.command(name="rivals")
+@click.argument("device", type=click.Choice(DEVICES))
+@click.argument("models", nargs=-1)
+def against_rivals(device: str, models: tuple[str, ...]) -> None:
+    """Peaks and times beside checkpoints, `auto_chunker` and `linear_cross_entropy`."""
+    if device == "dry":
+        importlib.import_module("benchmarks.dry")  # Before torch.
+    from benchmarks.loss import rivals
+
+    rows = [row for model in models or rivals.LAYERS for row in rivals.rows(device, model)]
+    header = ["Model", "Rival", "Its peak, time", "Haversack at that peak", "Chunks"]
+    click.echo(table := markdown(header, rows))
+    fill_in(Path("docs/peak-benchmarks.md"), {f"loss-{device}": table})
+
+
+@main.command(name="batches")
+def largest_batches() -> None:
+    """The largest batch that fits 80 GB."""
+    importlib.import_module("benchmarks.dry")
+    from benchmarks.loss.batches import JOBS, WAYS, largest
+
+    rows = [[name, *(largest(name, way) for way in WAYS)] for name in JOBS]
+    click.echo(table := markdown(["Sequences of 2,048 tokens", *WAYS], rows))
+    fill_in(Path("README.md"), {"batches": table})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""One model's steps: each rival's, and Haversack's at their peaks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+import torch
+from torch._inductor import config
+
+import haversack
+from benchmarks.loss import models
+from benchmarks.pages import size
+from benchmarks.peak.devices import DEVICES
+from benchmarks.peak.models import Job
+
+LAYERS = {"Llama 3.2 1B": 2, "Qwen2.5 0.5B": 3, "Gemma 3 1B": 3}
+"""Few enough for the logits to be over half of the peak."""
+_BATCH, _CHUNKS = 4, 8
+# At its own threshold of 8 it leaves these losses whole.
+_CHUNKER = {
+    "auto_chunker.enable": True,
+    "auto_chunker.num_chunk": _CHUNKS,
+    "auto_chunker.amplify_ratio_threshold": 3,
+}
+
+
+class _Way(NamedTuple):
+    name: str
+    change: Callable[[Job], Job] = lambda job: job
+    has_chunker: bool = False
+
+
+def _fused(job: Job) -> Job:
+    return models.with_fused_loss(job, job.get_buffer("labels").numel() // _CHUNKS)
+
+
+_WAYS = (
+    _Way("Stock"),
+    _Way("Checkpoints", models.with_checkpoints),
+    _Way("`auto_chunker`", models.with_flat_loss, has_chunker=True),
+    _Way(
+        "`auto_chunker`, checkpoints",
+        lambda job: models.with_flat_loss(models.with_checkpoints(job)),
+        has_chunker=True,
+    ),
+    _Way("`linear_cross_entropy`", _fused),
+    _Way(
+        "`linear_cross_entropy` by default, checkpoints",
+        lambda job: models.with_fused_loss(models.with_checkpoints(job), None),
+    ),
+)
+
+
+def rows(device_name: str, model: str) -> Iterator[list[str]]:
+    """For each rival: its peak and time, and Haversack's when it is asked for that peak."""
+    device = DEVICES[device_name]()
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    peaks: list[int] = []
+
+    def step(way: _Way, settings: AbstractContextManager[object]) -> int:
+        job = device.place(
+            lambda: way.change(models.build(model, _BATCH, LAYERS[model], device.narrow))
+        )
+        with settings, config.patch(_CHUNKER if way.has_chunker else {}):
+            peaks.append(device.compile(job))
+        print(model, way.name, peaks[-1], flush=True)
+        return len(peaks) - 1
+
+    rivals: dict[str, int | None] = {way.name: step(way, nullcontext()) for way in _WAYS}
+    limits = {name: peaks[number or 0] for name, number in rivals.items()}
+    limits["None, at 60% of stock's peak"] = peaks[0] * 3 // 5
+    ours, chunks = {}, {}
+    for limit in {limit for limit in limits.values() if limit < peaks[0]}:
+        ours[limit] = step(_WAYS[0], registration := haversack.register(peak=limit))
+        [plan] = registration.plans
+        assert isinstance(plan, haversack.GraphPlan)
+        chunks[limit] = plan.loss_chunks
+    seconds = device.seconds()
+
+    def cell(number: int | None) -> str:
+        return (
+            "" if number is None else f"{size(peaks[number])}, {seconds[number] / seconds[0]:.2f}"
+        )
+
+    for name, limit in limits.items():
+        used = str(chunks.get(limit) or "")
+        yield [model, name, cell(rivals.get(name)), cell(ours.get(limit)), used]

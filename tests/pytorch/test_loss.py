@@ -1,0 +1,178 @@
+"""A loss in chunks gives the results and gradients of the whole one."""
+
+import copy
+
+import pytest
+import torch
+
+import haversack
+from tests.pytorch.losses import LOSSES, PROJECTS_TWICE, Model, batch, flat, step
+from tests.pytorch.steps import BACKENDS, ROUNDING, error
+
+pytestmark = pytest.mark.filterwarnings(
+    "error::haversack.HaversackWarning",
+    "ignore:graph .* (is only a part|has dynamic shapes)",
+)
+
+QUICK = ("plain", "shifted logits", "returned", "preference")
+UNDER_INDUCTOR = (
+    "shifted logits",
+    "weights, smoothing",
+    "autocast",
+    "returned, capped",
+    "per token",
+)
+
+
+def among(names, quick=QUICK):
+    return [pytest.param(n, marks=() if n in quick else pytest.mark.slow) for n in names]
+
+
+@pytest.fixture(autouse=True)
+def _four_chunks(monkeypatch):
+    monkeypatch.setattr("haversack.pytorch.policies.candidates._CHUNKS", (4,))
+
+
+def chunked(model, *batches, backend="aot_eager", dynamic=False, **options):
+    with haversack.register(peak="min") as registration:
+        run = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic)
+        found = [each for inputs in batches for each in step(model, run, inputs, **options)]
+    [plan] = registration.plans
+    assert plan.loss_chunks == 4
+    return found, plan
+
+
+def assert_close(found, expected, name=""):
+    for ours, theirs in zip(found, expected, strict=True):
+        assert error(ours, theirs) < (1e-2 if name == "autocast" else ROUNDING) or ours.equal(
+            theirs
+        )
+
+
+@pytest.mark.parametrize("name", among(LOSSES))
+def test_each_way_to_write_it(name):
+    model = Model(LOSSES[name])
+    found, plan = chunked(model, batch())
+    assert_close(found, step(model, model, batch()), name)
+    assert (plan.recomputed_share > 0.5) == (name in PROJECTS_TWICE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", UNDER_INDUCTOR)
+def test_under_inductor(name):
+    model = Model(LOSSES[name])
+    found, _ = chunked(model, batch(), backend="inductor")
+    assert_close(found, step(model, model, batch()), name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        *((n, "aot_eager") for n in ("shifted logits", "frozen, shifted", "classes first")),
+        ("preference", "aot_eager"),
+        ("returned", "inductor"),
+    ],
+)
+def test_one_graph_serves_batches_of_other_lengths(name, backend):
+    model, batches = Model(LOSSES[name]), [batch(length) for length in (67, 90, 31)]
+    found, _ = chunked(model, *batches, backend=backend, dynamic=True)
+    assert_close(found, [each for inputs in batches for each in step(model, model, inputs)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["cast", "bias"])
+def test_in_bfloat16_it_is_as_near_to_float64_as_the_whole_loss(name, monkeypatch):
+    model, inputs, options = Model(LOSSES[name]).bfloat16(), batch(401), {"total": lambda x: x}
+    wide = copy.deepcopy(model).double()
+    exact, whole = step(wide, wide, inputs, **options), step(model, model, inputs, **options)
+    monkeypatch.setattr("haversack.pytorch.policies.candidates._CHUNKS", (16,))
+    with haversack.register(peak="min") as registration:
+        found = step(model, torch.compile(model, backend="aot_eager"), inputs, **options)
+    assert registration.plans[0].loss_chunks == 16
+    assert error(found[0], exact[0]) <= max(error(whole[0], exact[0]), 2**-8)  # One rounding.
+    for ours, theirs, right in [*zip(found, whole, exact, strict=True)][1:]:
+        assert error(ours, right) <= 1.01 * error(theirs, right)
+
+
+@pytest.mark.slow
+def test_in_float16_the_gradients_are_made_with_the_loss_scale():
+    model = Model(lambda m, h, y: flat(m.head(h).float(), y) / 4096).half()
+    options = {"total": lambda loss: 2.0**16 * loss}
+    found, _ = chunked(model, batch(), **options)
+    for ours, theirs in zip(found, step(model, model, batch(), **options), strict=True):
+        assert error(ours, theirs) < 1e-3
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", among(["returned, capped", "returned"], ["returned, capped"]))
+def test_returned_logits_that_are_used_get_their_gradient(name, backend):
+    model = Model(LOSSES[name])
+    options = {"total": lambda loss, logits: loss + logits.square().mean()}
+    with pytest.warns(
+        haversack.HaversackWarning, match="the logits that it returns got a gradient"
+    ):
+        found, _ = chunked(model, batch(), backend=backend, **options)
+    assert_close(found, step(model, model, batch(), **options))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*got a gradient", "ignore:Anomaly Detection")
+def test_returned_logits_alone_twice_and_under_anomaly_detection():
+    model = Model(LOSSES["returned"])
+
+    def twice(loss, logits):
+        loss.backward(retain_graph=True)
+        return logits.sin().mean()
+
+    found, _ = chunked(model, batch(), total=twice)
+    assert_close(found, step(model, model, batch(), total=twice))
+    torch.compiler.reset()
+    with torch.autograd.detect_anomaly():
+        assert_close(chunked(model, batch())[0], step(model, model, batch()))
+
+
+def padded_product(left, right):
+    """As inductor writes a matmul on a GPU, if its sizes are not multiples of 8."""
+    rows, columns = left.shape[0], right.shape[1]
+    left = torch.cat([left, left.new_zeros(-rows % 8, left.shape[1])])
+    right = torch.cat([right, right.new_zeros(right.shape[0], -columns % 8)], 1)
+    return (left @ right)[:rows][:, :columns]
+
+
+class Padded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, rows, weight):
+        ctx.save_for_backward(rows, weight)
+        return padded_product(rows, weight).clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        rows, weight = ctx.saved_tensors
+        extra = -len(rows) % 8
+        left = torch.cat([rows.T, rows.new_zeros(rows.shape[1], extra)], 1)
+        right = torch.cat([gradient, gradient.new_zeros(extra, gradient.shape[1])])
+        return padded_product(gradient, weight.T), left @ right
+
+
+@pytest.mark.slow
+def test_matmuls_that_are_padded():
+    def loss(model, h, y):
+        logits = Padded.apply(h.flatten(0, 1)[:, :-1], model.columns[:-1, :-3])
+        return torch.nn.functional.cross_entropy(logits, y.flatten().clamp(max=900))
+
+    model = Model(loss)
+    assert_close(chunked(model, batch())[0], step(model, model, batch()))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda logits: logits - logits.mean(1, keepdim=True), lambda logits: logits.cumsum(-1) / 30],
+    ids=["rows are mixed", "an operator that is not known"],
+)
+def test_a_graph_that_does_not_match_is_left_as_it_is(change):
+    model = Model(lambda m, h, y: flat(change(m.head(h)), y))
+    with haversack.register(peak="min") as registration:
+        found = step(model, torch.compile(model, backend="aot_eager"), batch())
+    assert registration.plans[0].loss_chunks == 0
+    assert_close(found, step(model, model, batch()))
