@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.pages import fill_in, markdown
-from tests.pytorch.metered import run
+from tests.pytorch.metered import at_55_percent_of_its_own, run
 
 _JOBS = {"One graph": (), "Block by block": ("blocks",), "A graph break": ("breaks",)}
 _STEPS, _SETTLED = 150, 10
@@ -35,6 +35,7 @@ def _row(name: str, kinds: tuple[str, ...], folder: Path) -> list[str]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         rows = [_row(name, kinds, Path(folder)) for name, kinds in _JOBS.items()]
+        *_, share = at_55_percent_of_its_own(Path(folder), "inductor", "8")
     facts = [
         "Job",
         "Limit used: first step, highest",
@@ -43,7 +44,8 @@ def main() -> None:
     ]
     times = ["Time / unplanned", "A checkpoint on every block", "With ample memory"]
     print(table := markdown([*facts, *times], rows))
-    fill_in(Path("docs/peak-benchmarks.md"), {"jobs": table})
+    print(trainer := f"The step's own memory was {share:.0%} of the unplanned run's.")
+    fill_in(Path("docs/peak-benchmarks.md"), {"jobs": table, "trainer": trainer})
 
 
 if __name__ == "__main__":

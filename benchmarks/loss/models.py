@@ -17,7 +17,7 @@ from benchmarks.peak.models import Job
 LENGTH = 2048
 _RANK = 16
 # The class, vocabulary, width, feed-forward width, heads, key heads, their depth, and layers.
-_SHAPES = {
+_SHAPES: dict[str, tuple[Any, ...]] = {
     "Llama 3.2 1B": (hf.LlamaForCausalLM, 128_256, 2048, 8192, 32, 8, 64, 16),
     "Qwen2.5 0.5B": (hf.Qwen2ForCausalLM, 151_936, 896, 4864, 14, 2, 64, 24),
     "Gemma 3 1B": (hf.Gemma3ForCausalLM, 262_144, 1152, 6912, 4, 1, 256, 26),

@@ -18,11 +18,24 @@ from benchmarks.peak.models import Job
 LAYERS = {"Llama 3.2 1B": 2, "Qwen2.5 0.5B": 3, "Gemma 3 1B": 3}
 """Few enough for the logits to be over half of the peak."""
 _BATCH, _CHUNKS = 4, 8
+
+
+def _fold_numbers(graph: torch.fx.Graph) -> None:
+    """As constant folding does. The dry run has none, and `auto_chunker` relies on it."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.scalar_tensor.default):
+        with graph.inserting_before(node):
+            full = graph.call_function(torch.ops.aten.full.default, ([], *node.args), node.kwargs)
+        full.meta = node.meta
+        node.replace_all_uses_with(full)
+        graph.erase_node(node)
+
+
 # At its own threshold of 8 it leaves these losses whole.
 _CHUNKER = {
     "auto_chunker.enable": True,
     "auto_chunker.num_chunk": _CHUNKS,
     "auto_chunker.amplify_ratio_threshold": 3,
+    "joint_custom_pre_pass": _fold_numbers,
 }
 
 

@@ -73,7 +73,8 @@ class Bench:
             config.patch(enable_autograd_cache=False),
             torch._inductor.config.patch(fx_graph_cache=False),
         ):
-            self._step(HAVERSACK, setting, registration := haversack.register(peak=peak))
+            registration = haversack.register(peak=peak, chunk_loss=False)
+            self._step(HAVERSACK, setting, registration)
         [plan] = registration.plans
         assert isinstance(plan, haversack.GraphPlan)
         self._points[-1] = replace(

@@ -61,11 +61,21 @@ def test_stocks_code_where_it_fits_and_the_limit_where_it_does_not(build):
     assert plan.peak_bytes == pytest.approx(stock.peak_bytes, rel=0.03)
 
     limit = stock.peak_bytes * 4 // 5
-    figures, _, plan = compiled(build, peak=limit)
+    figures, _, plan = compiled(build, peak=limit, chunk_loss=False)
     assert plan.fits
     assert 0.85 * limit <= figures.peak_bytes <= limit
     assert plan.peak_bytes == pytest.approx(figures.peak_bytes, rel=0.03)
     assert figures.seconds <= 1.2 * stock.seconds
+
+
+def test_a_loss_in_chunks_takes_no_more_flops_and_little_more_time():
+    stock = compiled(llama)[0]
+    figures, _, plan = compiled(llama, peak=(limit := stock.peak_bytes * 3 // 5))
+    assert plan.loss_chunks
+    assert figures.peak_bytes <= limit
+    assert plan.peak_bytes == pytest.approx(figures.peak_bytes, rel=0.03)
+    assert figures.flops <= 1.03 * stock.flops
+    assert figures.seconds <= 1.1 * stock.seconds
 
 
 @triton.jit

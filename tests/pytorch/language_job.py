@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import sys
 import tempfile
 
 import torch
@@ -26,13 +27,15 @@ model = hf.AutoModelForCausalLM.from_pretrained(
 )
 for weight in model.parameters():
     weight.data = weight.data.clone()  # The meter does not see a mapped file.
-samples = [{"input_ids": row, "labels": row} for row in torch.randint(49_152, (4 * 8, 256))]
+backend, batch = sys.argv[1], int(sys.argv[2])
+samples = [{"input_ids": row, "labels": row} for row in torch.randint(49_152, (4 * batch, 256))]
 
 with tempfile.TemporaryDirectory() as folder:
     arguments = hf.TrainingArguments(
         folder,
         torch_compile=True,
-        per_device_train_batch_size=8,
+        torch_compile_backend=backend,
+        per_device_train_batch_size=batch,
         num_train_epochs=1,
         logging_steps=1,
         save_strategy="no",

@@ -44,3 +44,13 @@ def run(folder, script, *arguments, flags=(), ranks=1):
     assert done.returncode == 0, done.stderr
     lines = (line for line in done.stdout.splitlines() if line.startswith('{"rank"'))
     return Run(list(map(json.loads, lines)), done.stderr)
+
+
+def at_55_percent_of_its_own(folder, *arguments):
+    """The language model's job unplanned and planned, and the share of the step's own memory."""
+    plain = run(folder, "language_job.py", *arguments)
+    resident = plain.of("resident")[-1]
+    own = max(plain.of("peak")) - resident
+    flags = [f"--memory={resident + own * 55 // 100}"]
+    planned = run(folder, "language_job.py", *arguments, flags=flags)
+    return plain, planned, (max(planned.of("peak")) - resident) / own

@@ -11,6 +11,7 @@ from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 
 import haversack
 from haversack.pytorch import Outcome
+from tests.pytorch import losses
 from tests.pytorch.steps import Apply, gradients, mlp
 
 pytestmark = pytest.mark.slow
@@ -39,6 +40,28 @@ def test_a_hit_needs_no_server_and_is_logged(server, dead_target, caplog):
     assert outcome(server.target, budget=0.4) == Outcome.SOLVED
     assert outcome(dead_target, budget=0.4, on_error="raise") == Outcome.CACHED
     assert "did not ask the solver: the compile cache" in caplog.text
+
+
+def test_a_graph_that_met_a_fault_is_planned_in_the_next_run(monkeypatch):
+    with monkeypatch.context() as broken, pytest.warns(haversack.HaversackWarning):
+        broken.delattr("haversack.local.solve_in_process")
+        assert outcome(budget=0.4) == Outcome.NOT_PLANNED
+    assert outcome(budget=0.4) == Outcome.SOLVED
+
+
+@pytest.mark.parametrize("name", ["returned", "autocast"])
+def test_a_loss_in_chunks_comes_from_the_cache_as_it_was(name):
+    model, runs = losses.Model(losses.LOSSES[name]), []
+    for _ in range(2):
+        torch.compiler.reset()
+        with haversack.register(peak=1_500_000 if name == "returned" else 500_000) as registration:
+            compiled = torch.compile(model)
+            results = losses.step(model, compiled, losses.batch())
+        runs.append((*registration.graphs, results))
+    (first, expected), (second, found) = runs
+    assert (second.outcome, second.plan) == (Outcome.CACHED, first.plan)
+    assert first.plan.loss_chunks
+    assert all(map(torch.equal, found, expected))
 
 
 def test_the_budget_the_effort_and_the_revision_are_in_the_key(monkeypatch):

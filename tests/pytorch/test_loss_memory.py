@@ -8,7 +8,7 @@ from torch.nn import functional
 import haversack
 from examples.measure import measure_step
 from tests.cli.command import parsed, printed
-from tests.pytorch.metered import run
+from tests.pytorch.metered import at_55_percent_of_its_own
 from tests.pytorch.steps import BACKENDS, Block, measured
 
 ROWS, VOCABULARY = 1024, 8000
@@ -115,13 +115,8 @@ def test_a_recording_shows_the_choice(tmp_path):
 
 @pytest.mark.slow
 def test_the_trainer_on_a_pretrained_language_model_in_half_the_memory(tmp_path):
-    plain = run(tmp_path, "language_job.py")
-    resident = plain.of("resident")[-1]
-    own = max(plain.of("peak")) - resident
-    limit = resident + own * 55 // 100
-    planned = run(tmp_path, "language_job.py", flags=[f"--memory={limit}"])
-    print(f"the step's own memory: {(max(planned.of('peak')) - resident) / own:.0%} of {own}")
-    assert max(planned.of("peak")) <= limit
+    plain, planned, share = at_55_percent_of_its_own(tmp_path, "aot_eager", "3")
+    assert share <= 0.55
     assert planned.of("loss") == pytest.approx(plain.of("loss"), rel=1e-4)
     assert "chunks" in planned.log.partition("step settled")[2].splitlines()[0]
     assert "HaversackWarning" not in planned.log

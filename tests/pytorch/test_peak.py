@@ -164,11 +164,23 @@ def test_a_size_that_depends_on_data_is_warned_of():
         gradients(model, batch, fullgraph=True)
 
 
-def test_a_graph_that_cannot_be_described_still_trains(monkeypatch):
+@pytest.mark.parametrize(
+    ("limit", "missing"),
+    [
+        ({"peak": "min"}, "pytorch.model.fusion.fused_tensors"),
+        ({"peak": "min"}, "local.solve_in_process"),
+        ({"peak": "min"}, "pytorch.apply.buffers.copied"),
+        ({"budget": 0.1}, "local.solve_in_process"),
+        ({"memory": "1GiB"}, "pytorch.policies.memory.MemoryPolicy.figures"),
+    ],
+)
+def test_a_job_trains_on_after_a_fault_of_haversacks_own(limit, missing, monkeypatch):
     expected = gradients(*mlp(nn.Dropout))
-    monkeypatch.delattr("haversack.pytorch.model.fusion.fused_tensors")
+    monkeypatch.delattr(f"haversack.{missing}")
+    with haversack.register(**limit, on_error="raise"), pytest.raises(Exception, match="attribute"):
+        gradients(*mlp(nn.Dropout))
     with (
-        haversack.register(peak="min") as registration,
+        haversack.register(**limit) as registration,
         pytest.warns(HaversackWarning, match="not enforced"),
     ):
         assert error(gradients(*mlp(nn.Dropout)), expected) == 0

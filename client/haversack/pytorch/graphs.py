@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import fx
 
-from haversack.errors import warn
+from haversack.errors import brief, warn
 from haversack.pytorch import notebook, recorder
 from haversack.pytorch.apply.loss.returned import with_ignorable
 from haversack.pytorch.apply.surroundings import watched
@@ -19,7 +20,7 @@ from haversack.pytorch.policies.budget import BudgetPolicy
 from haversack.pytorch.policies.candidates import applied
 from haversack.pytorch.policies.memory import MemoryPolicy
 from haversack.pytorch.policies.peak import PeakPolicy
-from haversack.pytorch.report import GraphReport, from_cache, log, to_plain
+from haversack.pytorch.report import GraphReport, Outcome, from_cache, log, to_plain
 from haversack.pytorch.step.variants import errand
 from haversack.settings import Settings
 from haversack_solver.peak.plan import GraphPlan
@@ -42,13 +43,30 @@ class Graphs:
         if settings.memory and sent is None:
             return partition.default_cut  # It does not come from Dynamo, so its calls are not seen.
         is_kept = (settings.peak or settings.memory) and not settings.record
-        page = notebook.page_for(partition, compilation) if is_kept else None
-        if entry := notebook.read(page):
-            compilation.notes.append(entry["note"])
-            self.recall([entry["note"]])
-            compilation.adopt(compilation.trial(entry["chunks"] is not None))
-            return applied(partition, partition.joint, entry["saved"], entry["chunks"])
         name, is_further_part = next_name()
+        try:
+            page = notebook.page_for(partition, compilation) if is_kept else None
+            if entry := notebook.read(page):
+                note, report = entry["note"], from_cache(name, entry["note"]["report"])
+                compilation.adopt(compilation.trial(entry["chunks"] is not None))
+                saved = applied(partition, partition.joint, entry["saved"], entry["chunks"])
+            else:
+                saved, report, note = self._plan(partition, compilation, name, page)
+        except Exception as error:  # No fault of Haversack's may stop a job.
+            if settings.raises or not partition.has_default():
+                raise
+            compilation.give_up()
+            saved, report = partition.default_cut, GraphReport(name, Outcome.NOT_PLANNED)
+            warning = f": the limit is not enforced, because of {brief(error)}"
+            note = _note(report, [warning], returns_loss=True)
+        compilation.notes.append(note)
+        self._add(report, note, is_further_part)
+        return saved
+
+    def _plan(
+        self, partition: Partition, compilation: Compilation, name: str, page: Path | None
+    ) -> tuple[list[fx.Node], GraphReport, dict[str, Any]]:
+        settings, sent = self._settings, errand.get()
         arguments = partition, compilation, self.planner, settings
         kind = BudgetPolicy if settings.peak is None else PeakPolicy
         policy = MemoryPolicy(*arguments, sent.order) if sent else kind(*arguments)
@@ -57,19 +75,14 @@ class Graphs:
         if settings.record is not None:
             file = recorder.record(settings.record, policy, report, settings)
             report = replace(report, recording=file)
-        note = {
-            "report": to_plain(report),
-            "warnings": choice.warnings,
-            "returns_loss": advice.returns_loss(partition.joint),
-            "figures": policy.figures() if isinstance(policy, MemoryPolicy) else None,
-            "ignorable": chosen.of.ignorable if (chosen := getattr(policy, "chosen", None)) else [],
-        }
-        compilation.notes.append(note)
-        if isinstance(policy, PeakPolicy) and policy.chosen:
-            entry = {"note": note, "saved": policy.saved, "chunks": policy.chunks}
-            notebook.write(page, entry)
-        self._add(report, note, is_further_part)
-        return policy.apply()
+        note = _note(report, choice.warnings, advice.returns_loss(partition.joint))
+        if isinstance(policy, MemoryPolicy):
+            note["figures"] = policy.figures()
+        if isinstance(policy, PeakPolicy) and (chosen := policy.chosen):
+            note["ignorable"] = chosen.of.ignorable
+            if chosen.of.check_failure is None:
+                notebook.write(page, {"note": note, "saved": policy.saved, "chunks": policy.chunks})
+        return policy.apply(), report, note
 
     def recall(self, notes: Notes) -> None:
         for note in notes:
@@ -117,3 +130,9 @@ class Graphs:
             "code, and limits each of several graphs separately, so what they hold adds up. "
             "Compile the model and its loss without graph breaks, or give each graph its share"
         )
+
+
+def _note(report: GraphReport, warnings: list[str], returns_loss: bool) -> dict[str, Any]:
+    """What stays with a graph in the compile cache."""
+    plain = {"report": to_plain(report), "warnings": warnings, "returns_loss": returns_loss}
+    return plain | {"figures": None, "ignorable": []}

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 from haversack.pytorch.compat import backends, hook
 from haversack.pytorch.graphs import Graphs
@@ -69,8 +69,8 @@ def register(
     """
     limits = {"budget": budget, "peak": peak, "memory": memory, "on_error": on_error}
     server = {"target": target, "tls": tls, "token": token, "timeout": timeout}
-    others: dict[str, Any] = {"chunk_loss": chunk_loss, "effort": effort, "record": record}
-    return Registration(Settings.of(**limits, **server, **others))
+    others = {"chunk_loss": chunk_loss, "effort": effort}
+    return Registration(Settings.of(record=record, **limits, **server, **others))
 
 
 class Registration:

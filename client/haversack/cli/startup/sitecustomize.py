@@ -57,7 +57,12 @@ class _CompilerWatch:
             self._busy = False
         if "torch._dynamo" in sys.modules and self in sys.meta_path:
             sys.meta_path.remove(self)
-            _register(self._job)
+            try:
+                _register(self._job)
+            except Exception as error:  # No fault of Haversack's may stop a job.
+                if self._job["settings"]["on_error"] == "raise":
+                    raise
+                _say(f"no graph will be planned, because of {error!r}")
 
 
 def _register(job: dict[str, Any]) -> None:

@@ -93,6 +93,12 @@ class Compilation:
         """Compile the graph as in this trial."""
         self._chosen = trial.lowerings
 
+    def give_up(self) -> None:
+        """Compile the graph as PyTorch would, and keep it out of the cache: the fault may pass."""
+        self._chosen = None
+        if self._state is not None:
+            vars(self._state.aot_config)["cache_info"] = None
+
     def without_tokens(self, halves: Halves) -> Halves:
         """Inductor is not given the tokens that order effects."""
         if not (self.for_inductor and config.unlift_effect_tokens):

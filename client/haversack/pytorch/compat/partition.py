@@ -119,6 +119,10 @@ class Partition:
         with replaced(partitioners, "_size_of", nodes.size_of):
             return list(self._choose(self.joint.graph, self._info, memory_budget=1))
 
+    def has_default(self) -> bool:
+        """Whether PyTorch's own choice can still be used, which an edit may have ended."""
+        return {*self.default_cut} <= {*self.joint.graph.nodes}
+
     def cut(self, budget: float, answer: Answer, costly: Mapping[fx.Node, Work]) -> list[fx.Node]:
         """The nodes that PyTorch would save at `budget`. It may not need to call `answer`."""
         with (

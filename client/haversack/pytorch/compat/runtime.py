@@ -60,7 +60,7 @@ def compiled_node(results: Any) -> Any:
 
 def hollow(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """A tensor with no memory behind it. Nothing may read its elements."""
-    reinterpret: Any = torch._C._dynamo.guards._reinterpret_tensor
+    reinterpret = vars(torch._C._dynamo.guards)["_reinterpret_tensor"]
     tensor: torch.Tensor = reinterpret(torch.empty(0, dtype=dtype, device=device), shape, strides)
     return tensor
 

@@ -20,7 +20,7 @@ from haversack.pytorch.policies.candidates import Candidate, Candidates, applied
 from haversack.pytorch.report import GraphReport, Outcome
 from haversack.settings import Settings
 from haversack.sizes import format_size
-from haversack_solver.errors import LimitExceeded
+from haversack_solver.errors import Error, LimitExceeded
 from haversack_solver.peak.plan import DEFAULT, GraphPlan, Selection
 from haversack_solver.peak.problem import GraphProblem
 from haversack_solver.stats import Stats
@@ -58,15 +58,7 @@ class PeakPolicy:
 
     def choose(self, name: str) -> Choice:
         started = time.perf_counter()
-        try:
-            candidates = self.candidates
-        except Exception as error:  # A graph of a kind that was not foreseen must not stop a job.
-            if self._settings.raises:
-                raise
-            warning = f": the peak is not enforced, because of {error!r}"
-            self.saved = [node.name for node in self._partition.default_cut]
-            return Choice(GraphReport(name, Outcome.NOT_PLANNED), [warning])
-
+        candidates = self.candidates
         chosen, limit = self._decide(candidates)
         self.chosen, self.saved, self.problem = chosen, chosen.names, chosen.problem
         plan = self._plan(chosen, limit)
@@ -86,7 +78,9 @@ class PeakPolicy:
         return Choice(report, warnings)
 
     def apply(self) -> list[fx.Node]:
-        if self.chosen is not None:
+        assert self.chosen is not None
+        # What broke the check might be a change to inductor, and would then break the job too.
+        if isinstance(self.chosen.of.check_failure, Error | None):
             self._compilation.adopt(self.chosen.trial)
         return applied(self._partition, self._partition.joint, self.saved, self.chunks)
 

@@ -62,7 +62,7 @@ class Builder:
         self.made: list[fx.Node] = []
         self.origin: fx.Node | None = None
         """New nodes take their place in the user's code from this one."""
-        self._inputs = self.graph.find_nodes(op="placeholder")
+        self._inputs: list[fx.Node] = self.graph.find_nodes(op="placeholder")
         self._like = nodes.tensors_in([node.meta.get("val") for node in self._inputs])[0]
         self._sizes: dict[Any, Any] = {}
         self._stale: list[fx.Node] = []

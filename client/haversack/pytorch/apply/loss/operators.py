@@ -53,6 +53,6 @@ ADD_PRODUCT = torch.ops.haversack.add_product.default
 ADD_RETURNED = torch.ops.haversack.add_returned.default
 
 
-@register_flop_formula(torch.ops.haversack.add_product)  # type: ignore[untyped-decorator]
+@register_flop_formula(torch.ops.haversack.add_product)
 def _flops(total: Any, left: Any, right: Any, *_: Any, **__: Any) -> int:
     return int(2 * left[0] * left[1] * right[1])

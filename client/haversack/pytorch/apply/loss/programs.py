@@ -40,7 +40,7 @@ def run(program: str, inputs: Sequence[Any]) -> Any:
 
     steps = json.loads(program, object_hook=revived)
     values: dict[int, Any] = dict(enumerate(inputs))
-    last_use = {
+    last_use: dict[int, int] = {
         each: number
         for number, step in enumerate(steps)
         for each in nodes.tree_leaves(step)

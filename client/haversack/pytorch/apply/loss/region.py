@@ -35,14 +35,13 @@ def _projection_behind(logits: fx.Node) -> fx.Node | None:
     def count(node: fx.Node) -> int:
         return sum(nodes.hint(each.numel()) for each in nodes.tensors_in(node.meta.get("val")))
 
-    names, seen = set(), [logits]
+    seen = [logits]
     for node in seen:
         if node.op != "call_function" or len(seen) > _MOST_STEPS:
             continue
         if name_of(node) in ("mm", "addmm", "bmm"):
-            return node if names & _NORMALISERS or _is_normalised(seen) else None
+            return node if _is_normalised(seen) else None
         if kind_of(node) is not Kind.OTHER:
-            names.add(name_of(node))
             seen += [s for s in node.all_input_nodes if 2 * count(s) >= count(logits) > 0]
     return None
 
@@ -50,7 +49,7 @@ def _projection_behind(logits: fx.Node) -> fx.Node | None:
 def _is_normalised(path: list[fx.Node]) -> bool:
     readers = [user for node in path for user in node.users]
     readers += [user for node in readers if name_of(node) == "sub" for user in node.users]
-    return any(name_of(node) in _NORMALISERS for node in readers)
+    return any(name_of(node) in _NORMALISERS for node in (*path, *readers))
 
 
 class Region:

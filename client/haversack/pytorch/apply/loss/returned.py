@@ -130,7 +130,8 @@ def with_ignorable(
         ]
         if losses and all(results[place].requires_grad for place in places):
             passed = (results[place] for place in (*places, *losses))
-            outputs = IgnorableLogits.apply(len(places), say_they_are_used, *passed)
+            function: Any = IgnorableLogits
+            outputs = function.apply(len(places), say_they_are_used, *passed)
             for place, output in zip((*places, *losses), outputs, strict=True):
                 results[place] = output
         return results
