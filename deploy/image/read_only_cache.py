@@ -1,7 +1,7 @@
 """Lets Numba load kernels from a folder that it cannot write to.
 
-A kernel that is missing there raises an error when Numba tries to save it. The image has them all,
-because each solver's `warm_up` must run every kernel.
+A kernel that is missing there is compiled at every start. The image has them all, because each
+solver's `warm_up` must run every kernel.
 """
 
 from numba.core.caching import UserProvidedCacheLocator

@@ -5,8 +5,10 @@ either, so a kernel does a bounded amount of work and returns to Python, which c
 cancellation and receives Ctrl-C. Everything here also runs under `NUMBA_DISABLE_JIT=1`.
 """
 
+import contextlib
 import functools
 import hashlib
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
@@ -14,6 +16,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numba
 import numpy as np
 from llvmlite import ir
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -27,17 +30,20 @@ KERNELS: list[Any] = []
 """Every kernel defined so far."""
 
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+_cache_has_failed = False
 
 
 def kernel(function: F) -> F:
-    """Compile a function that Python calls, and keep it on disk if there is a writable cache."""
+    """Compile a function that Python calls, and keep it on disk if the cache works."""
     # Numba notices changes only in the kernel's own file. The name is part of the cache key, so
     # this makes a change to a helper or a constant in another file count too.
     function.__qualname__ += "_" + _digest(Path(function.__code__.co_filename).parent)
-    try:
-        compiled = numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:
-        compiled = numba.njit(**_OPTIONS)(function)
+    compiled = numba.njit(**_OPTIONS)(function)
+    if not numba.config.DISABLE_JIT:
+        try:
+            compiled._cache = _Cache(function)  # What `cache=True` does, with our class.
+        except (RuntimeError, OSError) as error:
+            _warn_once("has no folder that can be written to", error)
     KERNELS.append(compiled)
     return cast(F, compiled)
 
@@ -57,6 +63,45 @@ def record(**fields: type[np.generic]) -> np.dtype[Any]:
     # Uncompiled kernels need np.record for the attributes. It is much slower to pass around.
     scalar = np.record if numba.config.DISABLE_JIT else np.void
     return np.dtype((scalar, np.dtype(list(fields.items()), align=True)))
+
+
+class _Cache(FunctionCache):  # type: ignore[misc]  # Numba is untyped.
+    """Numba's own lets a full disk or a damaged file raise from the call of a kernel."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._files = f"*.{function.__qualname__}-*.nb[ic]"
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception as error:  # Unpickling a damaged file can raise anything.
+            self._discard("cannot be read", error)
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        try:
+            super().save_overload(signature, compiled)
+        except Exception as error:
+            self._discard("cannot be written", error)
+
+    def _discard(self, fault: str, error: Exception) -> None:
+        _warn_once(f"in {self.cache_path} {fault}", error)
+        # The code goes with the index, or a new index could point at another signature's.
+        with contextlib.suppress(OSError):
+            for file in Path(self.cache_path).glob(self._files):
+                file.unlink(missing_ok=True)
+
+
+def _warn_once(fault: str, error: Exception) -> None:
+    global _cache_has_failed
+    if not _cache_has_failed:
+        _cache_has_failed = True
+        # Logged, because `warnings.warn` would stop a job that runs under `-W error`.
+        logging.getLogger("haversack").warning(
+            f"Numba's cache {fault} ({type(error).__name__}: {error}). Haversack compiles its "
+            "kernels instead, which can take a minute. NUMBA_CACHE_DIR names another folder."
+        )
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Compilation: the cache, warming up, and the same plans however Numba is set."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from haversack_solver import jit
 from haversack_solver.jit import product_less
 from haversack_solver.knapsack.arithmetic import worth
 from haversack_solver.knapsack.solver import warm_up
@@ -22,11 +24,12 @@ ROOT = Path(__file__).parents[2]
 INT64 = st.integers(-(2**63), 2**63 - 1)
 
 
-def python(code, cwd=ROOT, **variables):
+def python(code, cwd=ROOT, warnings=0, **variables):
     environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
     command = [sys.executable, "-W", "error::RuntimeWarning", "-c", code]
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert done.stderr.count("Numba's cache") == warnings, done.stderr
     return done.stdout.strip()
 
 
@@ -80,29 +83,56 @@ def test_problems_and_plans_need_no_numba():
     python("import sys, haversack_solver.knapsack.plan; assert 'numba' not in sys.modules")
 
 
-def write_kernel(folder, answer):
-    imports = "from haversack_solver.jit import helper, kernel\n"
-    (folder / "callee.py").write_text(f"{imports}@helper\ndef inner(): return {answer}")
-    if not (folder / "caller.py").exists():
-        source = f"{imports}from callee import inner\n@kernel\ndef outer(): return inner()"
-        (folder / "caller.py").write_text(source)
+def write_kernels(folder, answer):
+    """Two kernels, in a folder below their helper's, in a package with a `jit` of its own."""
+    package = folder / "package"
+    if not package.exists():
+        (package / "inner").mkdir(parents=True)
+        shutil.copy(jit.__file__, package)
+        (package / "inner/kernels.py").write_text(
+            "from package.jit import kernel\nfrom package.shared import answer\n"
+            "@kernel\ndef first(): return answer()\n@kernel\ndef second(): return first()"
+        )
+    source = f"from package.jit import helper\n@helper\ndef answer(): return {answer}"
+    (package / "shared.py").write_text(source)
 
 
-CALL = "from caller import outer; print(outer(), len(outer.stats.cache_hits))"
+CALL = "from package.inner.kernels import second; print(second(), len(second.stats.cache_hits))"
 
 
-def test_the_cache_is_used_until_a_callee_changes(tmp_path):
-    write_kernel(tmp_path, 1)
+def test_the_cache_is_used_until_a_helper_in_another_folder_changes(tmp_path):
+    write_kernels(tmp_path, 1)
     assert python(CALL, tmp_path) == "1 0"
     assert python(CALL, tmp_path) == "1 1"
-    write_kernel(tmp_path, 22)
+    write_kernels(tmp_path, 22)
     assert python(CALL, tmp_path) == "22 0"
 
 
 def test_kernels_work_without_a_writable_cache(tmp_path):
-    write_kernel(tmp_path, 1)
+    write_kernels(tmp_path, 1)
     # A file in the way stops even root from making the folders.
-    blocked = tmp_path / "__pycache__"
+    blocked = tmp_path / "package/inner/__pycache__"
     blocked.touch()
     folders = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], blocked)
-    assert python(CALL, tmp_path, **folders) == "1 0"
+    assert python(CALL, tmp_path, warnings=1, **folders) == "1 0"
+
+
+@pytest.mark.parametrize("room", [0, 2000], ids=["for-nothing", "for-the-index"])
+def test_kernels_work_when_the_cache_has_no_room(tmp_path, room):
+    write_kernels(tmp_path, 1)
+    full = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))"
+    cache = tmp_path / "cache"
+    assert python(f"{full}; {CALL}", tmp_path, warnings=1, NUMBA_CACHE_DIR=cache) == "1 0"
+    assert not list(cache.rglob("*.nb?"))
+
+
+@pytest.mark.parametrize("share", [0, 0.5], ids=["empty", "truncated"])
+@pytest.mark.parametrize("files", ["*.nbi", "*.nbc"], ids=["index", "code"])
+def test_a_damaged_cache_is_named_once_and_mended(tmp_path, files, share):
+    write_kernels(tmp_path, 1)
+    cache = tmp_path / "cache"
+    python(CALL, tmp_path, NUMBA_CACHE_DIR=cache)
+    for file in cache.rglob(files):
+        os.truncate(file, int(share * file.stat().st_size))
+    assert python(CALL, tmp_path, warnings=1, NUMBA_CACHE_DIR=cache) == "1 0"
+    assert python(CALL, tmp_path, NUMBA_CACHE_DIR=cache) == "1 1"
