@@ -26,6 +26,11 @@ def slow(seed=0):
     return dense(2000, 6_000_000, seed)
 
 
+def brief(seed=0):
+    """Too large for the express lane, but soon over unless a `Gate` holds it."""
+    return dense(30, 5_000_000, seed)
+
+
 def endless(seed=0):
     """Runs for minutes, in tens of megabytes."""
     return dense(200_000, 8_000_000, seed)

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.servers import Server, free_port
+from tests.servers import Gate, Server, free_port
 
 # A developer's own settings must not reach the clients and servers under test.
 for name in [name for name in os.environ if name.startswith("HAVERSACK_")]:
@@ -38,6 +38,11 @@ def start_server():
     yield start
     for server in servers:
         server.kill()
+
+
+@pytest.fixture
+def gate(tmp_path):
+    return Gate(tmp_path / "gate")
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 """Real `haversack-server` processes on loopback, for tests and benchmarks."""
 
+import contextlib
 import json
+import signal
 import socket
 import subprocess
 import sys
@@ -28,6 +30,26 @@ def wait_until(condition, timeout=60):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return result
+
+
+class Gate:
+    """Until it is opened, holds the `hirschberg` solves of servers that have its prelude."""
+
+    def __init__(self, file):
+        self.open, self.close = file.touch, file.unlink
+        self.prelude = f"""
+import os, time
+from haversack_solver.knapsack import solver
+
+def gated(problem, workspace, solve=solver.solve):
+    is_held = problem.method == "hirschberg" and len(problem.memory) > 3  # Not the warm-up's.
+    while is_held and not os.path.exists({str(file)!r}):
+        workspace.check()
+        time.sleep(0.005)
+    return solve(problem, workspace)
+
+solver.solve = gated
+"""
 
 
 class Server:
@@ -100,6 +122,14 @@ class Server:
 
     def reset_peak(self):
         Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def wait(self):
         status = self.process.wait(120)

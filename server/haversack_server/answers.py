@@ -17,12 +17,15 @@ from haversack_server.metrics import Metrics
 _ENTRY_OVERHEAD_BYTES = 768
 
 Key = tuple[str, bytes]
+Solve = Callable[[Callable[[], float]], Coroutine[None, None, Answer]]
+"""It is given a function that tells the latest deadline among those who wait for it."""
 
 
 @dataclass
 class _Flight:
     task: asyncio.Task[Answer]
-    callers: int = 0
+    deadlines: list[float]
+    """One for each caller."""
 
 
 class Answers:
@@ -35,9 +38,7 @@ class Answers:
     def __contains__(self, key: Key) -> bool:
         return key in self._cache or key in self._flights
 
-    async def get(
-        self, key: Key, solve: Callable[[], Coroutine[None, None, Answer]]
-    ) -> tuple[Answer, str]:
+    async def get(self, key: Key, solve: Solve, deadline: float) -> tuple[Answer, str]:
         """The answer and its source. A solve goes on for as long as anyone is waiting for it."""
         if (answer := self._cache.get(key)) is not None:
             self._metrics.cache_hits.inc()
@@ -48,18 +49,20 @@ class Answers:
         else:
             self._metrics.cache_misses.inc()
             source = "solved"
-            flight = self._flights[key] = _Flight(asyncio.create_task(self._fly(key, solve)))
-        flight.callers += 1
+            deadlines: list[float] = []
+            task = asyncio.create_task(self._fly(key, solve, deadlines))
+            flight = self._flights[key] = _Flight(task, deadlines)
+        flight.deadlines.append(deadline)
         try:
             return await asyncio.shield(flight.task), source
         finally:
-            flight.callers -= 1
-            if not flight.callers:
+            flight.deadlines.remove(deadline)
+            if not flight.deadlines:
                 del self._flights[key]
                 flight.task.cancel()
 
-    async def _fly(self, key: Key, solve: Callable[[], Coroutine[None, None, Answer]]) -> Answer:
-        answer = await solve()
+    async def _fly(self, key: Key, solve: Solve, deadlines: list[float]) -> Answer:
+        answer = await solve(lambda: max(deadlines, default=0.0))
         if _weight(answer) <= self._cache.maxsize:
             self._cache[key] = answer
         return answer

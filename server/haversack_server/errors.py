@@ -1,7 +1,16 @@
-"""The one error that only a server raises."""
+"""The errors that only a server raises."""
+
+import asyncio
 
 from haversack.errors import Unavailable
 
 
 class Overloaded(Unavailable):
     """The server is full. The caller is told how long to stay away."""
+
+
+class CutOff(asyncio.CancelledError):
+    """gRPC ended the call while reading it, as it does for a request that is too large.
+
+    It answers the caller itself, and does not tell the handler why.
+    """

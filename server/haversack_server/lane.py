@@ -6,13 +6,18 @@ not at all. So there is no deadlock.
 Waiters are served in order of arrival, with one exception. A later one may go first if everyone
 ahead of it would still fit beside it and the other overtakers. A waiter therefore waits only for
 leases older than itself, and never starves, while modest work keeps flowing past an enormous one.
+A lane whose leases are brief may rank its waiters instead, and then the lowest rank goes first.
 
 A lane belongs to the event loop's thread.
 """
 
 import asyncio
 import itertools
+import math
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 
 
 @dataclass(eq=False)
@@ -21,6 +26,7 @@ class Lease:
     """Order of arrival."""
     size: int
     slots: int
+    rank: float = 0
 
 
 class Lane:
@@ -48,15 +54,30 @@ class Lane:
         self._grant(lease)
         return lease
 
-    async def acquire(self, size: int, slots: int = 1) -> Lease:
-        """Like `try_acquire`, but wait. `size` is at most the capacity."""
+    async def acquire(
+        self,
+        size: int,
+        slots: int = 1,
+        *,
+        rank: float = 0,
+        until: Callable[[], float] = lambda: math.inf,
+    ) -> Lease:
+        """Like `try_acquire`, but wait. `size` is at most the capacity.
+
+        Raises `TimeoutError` when the monotonic clock passes `until()`, which may move later.
+        """
         if (lease := self.try_acquire(size, slots)) is not None:
             return lease
-        lease = Lease(next(self._tickets), size, slots)
+        lease = Lease(next(self._tickets), size, slots, rank)
         granted = self._waiting[lease] = asyncio.get_running_loop().create_future()
         try:
+            while not granted.done() and (left := until() - time.monotonic()) < math.inf:
+                if left <= 0:
+                    raise TimeoutError
+                await asyncio.wait([granted], timeout=left)
             await granted
         except BaseException:
+            granted.cancel()
             self.release(lease)
             raise
         return lease
@@ -97,9 +118,10 @@ class Lane:
 
     def _dispatch(self) -> None:
         room = self.capacity - self.reserved
-        for lease, granted in list(self._waiting.items()):
+        for lease in sorted(self._waiting, key=attrgetter("rank")):
             if not self._free_slots or room < 0:
                 break
+            granted = self._waiting[lease]
             if granted.done():  # Cancelled, and about to leave the queue.
                 continue
             if lease.size <= room:

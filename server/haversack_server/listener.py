@@ -5,7 +5,7 @@ import socket
 import grpc
 
 from haversack_server.config import Address, Config, ConfigError
-from haversack_server.memory import SMALL_REQUEST_BYTES, Shares
+from haversack_server.memory import BACKLOG_FACTOR, WINDOW_BYTES, Shares
 from haversack_server.security import server_credentials
 
 
@@ -44,10 +44,11 @@ def _options(shares: Shares) -> list[tuple[str, int]]:
         ("grpc.max_receive_message_length", shares.max_message),
         # A fixed, small window keeps a request that is not yet being read out of our memory.
         ("grpc.http2.bdp_probe", 0),
-        ("grpc.http2.lookahead_bytes", 2 * SMALL_REQUEST_BYTES),
-        # Past these gRPC drops calls in a burst, before the service can answer with a pushback.
-        ("grpc.server.max_pending_requests", shares.max_calls),
-        ("grpc.server.max_pending_requests_hard_limit", 2 * shares.max_calls),
+        ("grpc.http2.lookahead_bytes", WINDOW_BYTES),
+        # Past the first, gRPC cancels calls of a burst at random, and past the second all of them,
+        # before the service can count them or answer with a pushback.
+        ("grpc.server.max_pending_requests", BACKLOG_FACTOR * shares.max_calls),
+        ("grpc.server.max_pending_requests_hard_limit", BACKLOG_FACTOR * shares.max_calls),
         # Clients ping during a long solve to notice a frozen server.
         ("grpc.http2.min_ping_interval_without_data_ms", 500),
         ("grpc.keepalive_permit_without_calls", 1),

@@ -13,11 +13,20 @@ from haversack_server.config import Config, ConfigError
 
 MIB = 1 << 20
 
-DECODING_FACTOR = 6
-"""Copies of a request while it is decoded: gRPC's, Python's, protobuf's and the arrays."""
-SMALL_REQUEST_BYTES = 32 << 10
+READERS = 4
+"""Requests that are read at once. Each may turn out to be of the largest size."""
+DECODING_FACTOR = 3
+"""The further copies of a request while it is decoded: protobuf's, and those of its arrays."""
+SMALL_REQUEST_BYTES = 16 << 10
 """A request up to this size is covered by the allowance of its call."""
-_CALL_BYTES = 3 * SMALL_REQUEST_BYTES
+WINDOW_BYTES = 8 << 10
+"""What a caller may send of a request that is not yet being read."""
+BACKLOG_FACTOR = 4
+"""Calls that gRPC may keep waiting for the service, for each that the service may have open."""
+# For an open call with a small request, and for its part of the backlog.
+_CALL_BYTES = 96 << 10
+# gRPC's Python layer copies a request twice as it hands it over, one request at a time.
+_READING_FACTOR = READERS + 2
 
 
 @dataclass(frozen=True)
@@ -26,8 +35,8 @@ class Shares:
 
     limit: int
     max_message: int
-    intake: int
-    """For large requests, from before they are read until they are answered."""
+    held: int
+    """For large requests, until they are answered."""
     max_calls: int
     express_threads: int
     express_bytes: int
@@ -43,7 +52,7 @@ class Shares:
         return cls(
             limit=limit,
             max_message=max_message,
-            intake=max((DECODING_FACTOR + 2) * max_message, min(limit // 16, 4096 * MIB)),
+            held=min(limit // 16, 4096 * MIB),
             max_calls=min(limit // 8 // _CALL_BYTES, 16_384),
             express_threads=express_threads,
             express_bytes=min(16 * MIB, limit // 32 // express_threads),
@@ -59,7 +68,8 @@ class Shares:
         # Thread stacks, allocator slack, and the kernel's page tables and socket buffers.
         margin = 16 * MIB + self.limit // 64
         express = self.express_threads * self.express_bytes
-        fixed = idle + margin + self.intake + self.max_calls * _CALL_BYTES + express + self.cache
+        intake = (_READING_FACTOR + DECODING_FACTOR) * self.max_message + self.held
+        fixed = idle + margin + intake + self.max_calls * _CALL_BYTES + express + self.cache
         if self.limit - fixed < 16 * MIB:
             raise ConfigError(
                 f"--memory-limit {format_size(self.limit)} leaves no room for solves: the idle "

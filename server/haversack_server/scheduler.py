@@ -2,13 +2,13 @@
 
 Nothing in a request says how long a search will take, or how much it will hold. So a solve climbs:
 
-1. A trial in the express lane, whose threads and memory long solves never get. Almost every real
-   problem ends here.
+1. A trial in the express lane, whose threads and memory long solves never get. The smallest problem
+   goes first. Almost every real knapsack ends here.
 2. The main lane, on a small reservation that grows into whatever is free.
 3. The main lane again, at the ceiling that the request implies, which it cannot outgrow.
 
 A solve that moves up releases everything and starts over. Plans do not depend on memory or time, so
-the answer is the same.
+the answer is the same. One that would wait too long for its deadline is refused instead.
 """
 
 import asyncio
@@ -26,6 +26,7 @@ from haversack.wire.rpc import Rpc
 from haversack_server.answer import Answer
 from haversack_server.config import Config
 from haversack_server.errors import Overloaded
+from haversack_server.forecast import Forecast, Job, latest_start
 from haversack_server.lane import Lane, Lease
 from haversack_server.memory import Shares
 from haversack_server.metrics import Metrics
@@ -35,10 +36,12 @@ from haversack_solver.workspace import Footprint, Workspace
 
 _TRIAL_CPU_SECONDS = 0.025
 # Handing a real graph's knapsack to a thread and back takes longer than solving it. So a problem of
-# about that size is first tried on the event loop itself.
+# about that size is first tried on the event loop itself, where it waits for no other trial.
 _INSTANT_CPU_SECONDS = 0.001
 _INSTANT_BYTES = 128 << 10
 STOPPING = "the server is stopping"
+
+_Work = Callable[[Workspace], Answer]
 
 
 class _TrialOver(Error):
@@ -70,6 +73,7 @@ class Scheduler:
         self._max_message = shares.max_message
         self._config = config
         self._metrics = metrics
+        self._forecast = Forecast(config.threads)
         self._stopping = False
         self._threads = ThreadPoolExecutor(shares.express_threads + config.threads, "solve")
         self._queue_waits = {
@@ -77,14 +81,22 @@ class Scheduler:
             self._main: metrics.watch_lane("main", self._main),
         }
 
-    async def solve(self, rpc: Rpc[Any, Any], problem: object, footprint: Footprint) -> Answer:
+    async def solve(
+        self,
+        rpc: Rpc[Any, Any],
+        problem: object,
+        footprint: Footprint,
+        deadline: Callable[[], float],
+    ) -> Answer:
         def work(workspace: Workspace) -> Answer:
             plan = rpc.solver.solve(problem, workspace)
             facts = rpc.size(problem), rpc.unproven(plan), rpc.gap(plan)
             return Answer(rpc.encode_reply(plan), *facts, plan.stats)
 
+        kind = rpc.name, rpc.size(problem).bit_length(), footprint.least.bit_length()
+        is_search = footprint.least < footprint.most
         try:
-            answer = await self._climb(work, footprint)
+            answer = await self._climb(work, footprint, Job((*kind, is_search), deadline))
         except OutOfWorkspace as error:
             raise LimitExceeded(
                 f"memory: the solve needs at least {error.needed} bytes "
@@ -117,11 +129,10 @@ class Scheduler:
     async def join(self) -> None:
         await asyncio.to_thread(self._threads.shutdown)
 
-    async def _climb(self, work: Callable[[Workspace], Answer], footprint: Footprint) -> Answer:
+    async def _climb(self, work: _Work, footprint: Footprint, job: Job) -> Answer:
         if footprint.least <= self._express_bytes and footprint.threads == 1:
-            lease = await self._wait(self._express, self._express_bytes, 1)
             with contextlib.suppress(OutOfWorkspace, _TrialOver):
-                return await self._try(work, lease, footprint.least <= _INSTANT_BYTES)
+                return await self._try(work, footprint, job)
 
         capacity = self._main.capacity
         if footprint.least > capacity:
@@ -129,34 +140,59 @@ class Scheduler:
         ceiling = min(footprint.most, capacity)
         small = min(max(footprint.least, self._express_bytes), ceiling)
         try:
-            return await self._run_long(work, small, footprint.threads, self._config.max_queue)
+            return await self._run_long(work, job, small, footprint.threads, self._config.max_queue)
         except OutOfWorkspace as error:
             if error.needed > capacity:
                 raise
         # It was admitted once, so a full queue does not turn it away now.
-        return await self._run_long(work, ceiling, footprint.threads, None)
+        return await self._run_long(work, job, ceiling, footprint.threads, None)
 
-    async def _try(self, work: Callable[[Workspace], Answer], lease: Lease, tiny: bool) -> Answer:
-        if tiny:
-            outcome = _outcome(work, _TrialWorkspace(lease.size, _INSTANT_CPU_SECONDS))
+    async def _try(self, work: _Work, footprint: Footprint, job: Job) -> Answer:
+        if not self._forecast.is_worth_a_trial(job.kind):
+            raise _TrialOver
+        if footprint.least <= _INSTANT_BYTES:
+            outcome = _outcome(work, _TrialWorkspace(self._express_bytes, _INSTANT_CPU_SECONDS))
             if not isinstance(outcome, _TrialOver):
-                self._express.release(lease)
+                self._queue_waits[self._express](0)
                 if isinstance(outcome, Exception):
                     raise outcome
                 return outcome
-        workspace = _TrialWorkspace(lease.size, _TRIAL_CPU_SECONDS)
-        return await self._run(work, self._express, lease, workspace)
+        lease = await self._wait(self._express, job, self._express_bytes, rank=footprint.least)
+        if not self._forecast.is_worth_a_trial(job.kind):
+            self._express.release(lease)
+            raise _TrialOver
+        start, workspace = time.monotonic(), _TrialWorkspace(lease.size, _TRIAL_CPU_SECONDS)
+        try:
+            return await self._run(work, self._express, lease, workspace)
+        except _TrialOver:
+            # The size of a search says little of its time, so an easy one never loses its trial.
+            if footprint.least == footprint.most:
+                self._forecast.trial_ran_out(job.kind, time.monotonic() - start)
+            raise
 
     async def _run_long(
-        self, work: Callable[[Workspace], Answer], size: int, threads: int, max_queue: int | None
+        self, work: _Work, job: Job, size: int, threads: int, max_queue: int | None
     ) -> Answer:
         if self._stopping:
             raise Unavailable(STOPPING)
-        lease: Lease | None
-        if max_queue is None or self._main.depth < max_queue:
-            lease = await self._wait(self._main, size, threads)
-        elif (lease := self._main.try_acquire(size, threads)) is None:
+        seconds = self._forecast.seconds(job.kind)
+        if (lease := self._main.try_acquire(size, threads)) is not None:
+            self._queue_waits[self._main](0)
+        elif max_queue is not None and self._main.depth >= max_queue:
             raise Overloaded(f"the server is full, with {self._main.depth} solves waiting")
+        else:
+            now, wait = time.monotonic(), self._forecast.wait_seconds()
+            if now + wait > latest_start(now, job.deadline(), seconds):
+                raise Overloaded(
+                    f"the server is too busy for this deadline: the solve would wait about "
+                    f"{wait:.1f} s, and then take about {seconds:.1f} s"
+                )
+        with self._forecast.admitted(job):
+            lease = lease or await self._wait(self._main, job, size, threads, seconds=seconds)
+            job.began, job.threads = time.monotonic(), lease.slots
+            return await self._run(work, self._main, lease, self._growing_workspace(lease))
+
+    def _growing_workspace(self, lease: Lease) -> Workspace:
         loop = asyncio.get_running_loop()
 
         async def resize(needed: int) -> int:
@@ -168,19 +204,26 @@ class Scheduler:
         def grow(needed: int) -> int:
             return asyncio.run_coroutine_threadsafe(resize(needed), loop).result()
 
-        workspace = Workspace(size, threads=lease.slots, grow=grow)
-        return await self._run(work, self._main, lease, workspace)
+        return Workspace(lease.size, threads=lease.slots, grow=grow)
 
-    async def _wait(self, lane: Lane, size: int, threads: int) -> Lease:
-        start = time.perf_counter()
+    async def _wait(
+        self, lane: Lane, job: Job, size: int, threads: int = 1, rank: int = 0, seconds: float = 0
+    ) -> Lease:
+        """`seconds` is what the solve is expected to take once it has the lease."""
+        start = time.monotonic()
         try:
-            return await lane.acquire(size, threads)
+            return await lane.acquire(
+                size, threads, rank=rank, until=lambda: latest_start(start, job.deadline(), seconds)
+            )
+        except TimeoutError:
+            raise Overloaded(
+                "the server is too busy for this deadline: the solve has waited "
+                f"{time.monotonic() - start:.1f} s"
+            ) from None
         finally:
-            self._queue_waits[lane](time.perf_counter() - start)
+            self._queue_waits[lane](time.monotonic() - start)
 
-    async def _run(
-        self, work: Callable[[Workspace], Answer], lane: Lane, lease: Lease, workspace: Workspace
-    ) -> Answer:
+    async def _run(self, work: _Work, lane: Lane, lease: Lease, workspace: Workspace) -> Answer:
         loop = asyncio.get_running_loop()
         result: asyncio.Future[Answer | Exception] = loop.create_future()
 
@@ -201,7 +244,7 @@ class Scheduler:
         return outcome
 
 
-def _outcome(work: Callable[[Workspace], Answer], workspace: Workspace) -> Answer | Exception:
+def _outcome(work: _Work, workspace: Workspace) -> Answer | Exception:
     try:
         return work(workspace)
     except Error as error:

@@ -4,12 +4,13 @@ import asyncio
 import functools
 import hashlib
 import logging
+import math
 import os
 import random
 import time
 import traceback
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 import grpc
@@ -25,10 +26,10 @@ from haversack.wire.status import code_of
 from haversack.wire.step import ALLOCATE
 from haversack_server.answer import Answer
 from haversack_server.answers import Answers
-from haversack_server.errors import Overloaded
+from haversack_server.errors import CutOff, Overloaded
 from haversack_server.intake import Intake, Upload
 from haversack_server.logs import log
-from haversack_server.memory import SMALL_REQUEST_BYTES, Shares
+from haversack_server.memory import Shares
 from haversack_server.metrics import Metrics
 from haversack_server.scheduler import STOPPING, Scheduler
 from haversack_server.security import Tokens
@@ -40,13 +41,14 @@ if TYPE_CHECKING:
     Respond = Callable[[Scheduler, dict[str, str], Context], Awaitable["_Response"]]
 
 RPCS: tuple[Rpc[Any, Any], ...] = (SOLVE, PLAN_PEAK, PLAN_FRONTIER, ALLOCATE)
-T = TypeVar("T")
 _Response = tuple[bytes, dict[str, object]]
 """A reply, and what the log says about it."""
 
 _MAX_CALLER_TEXT = 128
 # A client's timer fires a little before the server's copy of the deadline does.
 _DEADLINE_SLACK_SECONDS = 0.1
+# A larger request is hashed on a thread, so that it holds up no other call.
+_INSTANT_HASH_BYTES = 256 << 10
 
 
 class Service:
@@ -101,14 +103,16 @@ class Service:
             reply, facts = await respond(self._scheduler, metadata, context)
             fields.update(facts)
             return reply
-        except asyncio.CancelledError:
-            remaining = context.time_remaining()
-            late = remaining is not None and remaining < _DEADLINE_SLACK_SECONDS
-            code = StatusCode.DEADLINE_EXCEEDED if late else StatusCode.CANCELLED
+        except asyncio.CancelledError as error:
+            code = StatusCode.CANCELLED
+            if _seconds_left(context) < _DEADLINE_SLACK_SECONDS:
+                code = StatusCode.DEADLINE_EXCEEDED
+            elif isinstance(error, CutOff):
+                code, fields["error"] = StatusCode.RESOURCE_EXHAUSTED, str(error)
             raise
         except Exception as error:
             code = code_of(error)
-            details, trailers = _refusal(error, code, fields)
+            details, trailers = _refusal(error, code, fields, _seconds_left(context))
         finally:
             self._calls -= 1
             if not self._calls:
@@ -144,7 +148,7 @@ class Service:
         upload = self._intake.upload(metadata.get(wire.REQUEST_BYTES_KEY))
         # Not before the reply has gone, because each call sends a copy of its own.
         context.add_done_callback(lambda _: upload.close())  # type: ignore[arg-type]
-        data = await upload.read(context.read)
+        data = await upload.read(context.read, time.monotonic() + _seconds_left(context))
         self._metrics.calls[name].received.inc()
         return upload, data
 
@@ -152,20 +156,22 @@ class Service:
         self, rpc: Rpc[Any, Any], scheduler: Scheduler, metadata: dict[str, str], context: "Context"
     ) -> _Response:
         upload, data = await self._read(rpc.name, metadata, context)
-        key = (rpc.name, await _apply(_digest, data))
+        key = (rpc.name, await _digest(data))
+        upload.hold(len(data), is_repeat := key in self._answers)
+        if is_repeat:
+            data = b""
 
         def decode(data: bytes) -> tuple[object, Footprint]:
             problem = rpc.decode_request(data)
             return problem, rpc.solver.footprint(problem)
 
-        async def solve() -> Answer:
-            problem, footprint = await _apply(decode, data)
-            upload.decoded()
-            return await scheduler.solve(rpc, problem, footprint)
+        async def solve(deadline: Callable[[], float]) -> Answer:
+            with upload.retained():
+                problem, footprint = await self._intake.decode(decode, data)
+                return await scheduler.solve(rpc, problem, footprint, deadline)
 
-        if key in self._answers:
-            upload.decoded()
-        answer, source = await self._answers.get(key, solve)
+        deadline = time.monotonic() + _seconds_left(context)
+        answer, source = await self._answers.get(key, solve, deadline)
         return answer.reply, {
             "source": source,
             "size": answer.size,
@@ -178,15 +184,15 @@ class Service:
 _LEVELS = {StatusCode.OK: logging.INFO, StatusCode.INTERNAL: logging.ERROR}
 
 
-async def _apply(function: Callable[[bytes], T], data: bytes) -> T:
-    """On a thread if the request is large enough to hold up other calls."""
-    if len(data) <= SMALL_REQUEST_BYTES:
-        return function(data)
-    return await asyncio.to_thread(function, data)
+def _seconds_left(context: "Context") -> float:
+    seconds = context.time_remaining()
+    return math.inf if seconds is None else seconds
 
 
-def _digest(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest()
+async def _digest(data: bytes) -> bytes:
+    if len(data) <= _INSTANT_HASH_BYTES:
+        return hashlib.sha256(data).digest()
+    return (await asyncio.to_thread(hashlib.sha256, data)).digest()
 
 
 def _caller(metadata: dict[str, str], peer: str) -> dict[str, object]:
@@ -203,7 +209,7 @@ def _caller(metadata: dict[str, str], peer: str) -> dict[str, object]:
 
 
 def _refusal(
-    error: Exception, code: StatusCode, fields: dict[str, object]
+    error: Exception, code: StatusCode, fields: dict[str, object], seconds_left: float
 ) -> tuple[str, tuple[tuple[str, str], ...]]:
     """The status details and the trailers for the caller. The cause goes into `fields`."""
     if code is StatusCode.INTERNAL:
@@ -214,5 +220,7 @@ def _refusal(
     error.__traceback__ = None
     if isinstance(error, Overloaded):
         # gRPC adds no jitter to a pushback, and refused callers should not all return at once.
-        return str(error), (("grpc-retry-pushback-ms", str(random.randint(500, 1500))),)
+        # A short deadline gets a short pause, so that the last retry too ends in a refusal.
+        pause = min(1.0, seconds_left / 12) * random.uniform(0.5, 1.5)
+        return str(error), (("grpc-retry-pushback-ms", str(max(1, round(1000 * pause)))),)
     return str(error), ()

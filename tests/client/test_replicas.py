@@ -1,6 +1,7 @@
 """Several servers behind one name, as behind a headless Service, coming and going."""
 
 import itertools
+import os
 import signal
 import socket
 import socketserver
@@ -11,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import haversack
-from tests.calls import SMALL, dense, slow
+from tests.calls import SMALL, brief, dense
 from tests.servers import free_port, wait_until
 
 pytestmark = pytest.mark.slow
@@ -29,9 +30,9 @@ class Replicas:
         threading.Thread(target=self.dns.serve_forever, args=(0.01,), daemon=True).start()
         self.target = f"dns://127.0.0.1:{self.dns.server_address[1]}/solver.test.:{self._port}"
 
-    def add(self):
+    def add(self, **options):
         host = next(self._hosts)
-        server = self._start_server("--listen", f"{host}:{self._port}")
+        server = self._start_server("--listen", f"{host}:{self._port}", **options)
         self.listed[server] = host
         return server
 
@@ -68,18 +69,19 @@ def test_calls_are_spread_over_the_addresses_of_a_name(replicas):
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=lambda blow: blow.name)
-def test_a_second_replica_answers_when_the_first_dies_mid_solve(replicas, blow):
-    servers = [replicas.add(), replicas.add()]
+def test_a_second_replica_answers_when_the_first_dies_mid_solve(replicas, gate, blow):
+    servers = [replicas.add(prelude=gate.prelude) for _ in range(2)]
     with haversack.Client(replicas.target) as client, ThreadPoolExecutor() as threads:
-        call = threads.submit(client.solve, **slow())
+        wait_until(lambda: client.solve(**SMALL) and all(map(answered, servers)))
+        before = {server: answered(server) for server in servers}
+        call = threads.submit(client.solve, **brief())
         [victim] = wait_until(lambda: [s for s in servers if s.metric("haversack_solves_running")])
         victim.process.send_signal(blow)
-        assert (
-            call.result().runtime_saved
-            == haversack.solve(**slow() | {"method": "auto"}).upper_bound
-        )
+        os.waitid(os.P_PID, victim.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        gate.open()
+        assert call.result() == haversack.solve(**brief())
     servers.remove(victim)
-    assert answered(servers[0]) == 1
+    assert answered(servers[0]) == before[servers[0]] + 1
 
 
 def test_a_rolling_restart_under_load_fails_no_call(replicas):
@@ -95,6 +97,7 @@ def test_a_rolling_restart_under_load_fails_no_call(replicas):
     with haversack.Client(replicas.target) as client, ThreadPoolExecutor(8) as threads:
         callers = [threads.submit(keep_calling, client, worker) for worker in range(8)]
         try:
+            wait_until(lambda: all(map(answered, servers)))
             for _ in range(2):
                 old, new = servers.pop(0), replicas.add()
                 servers.append(new)

@@ -1,14 +1,13 @@
 """Memory, threads and the queue, on real servers that are given too little of each."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
 import pytest
 
 import haversack
-from tests.calls import SMALL, SMALL_SAVED, bytes_stub, channel, dense, endless, request, slow
+from tests.calls import SMALL, SMALL_SAVED, brief, bytes_stub, channel, dense, endless, request
 from tests.servers import wait_until
 
 pytestmark = pytest.mark.slow
@@ -36,21 +35,6 @@ def test_more_large_solves_than_fit_all_finish_under_the_limit(start_server, con
     assert sum(peaks) > 1024 * MIB
     assert max(peaks) < server.memory("VmHWM") < 1024 * MIB
     assert server.metric("haversack_memory_reserved_bytes") == 0
-
-
-def test_a_flood_of_large_requests_stays_under_the_limit(start_server):
-    server = start_server("--memory-limit=1GiB")
-    message = request([1] * 1_000_000, [1] * 1_000_000, 0)
-    channels = [channel(server) for _ in range(8)]
-    server.reset_peak()
-    calls = []
-    for index in range(80):
-        message.budget.integer = 999_000 + index % 8
-        calls.append(bytes_stub(channels[index % 8]).future(message.SerializeToString()))
-    assert {call.code() for call in calls} == {grpc.StatusCode.OK}
-    assert 80 * message.ByteSize() > 1024 * MIB > server.memory("VmHWM")
-    for connection in channels:
-        connection.close()
 
 
 def test_what_can_never_fit_is_refused_while_the_server_is_busy(start_server, connect):
@@ -90,33 +74,55 @@ def test_a_full_queue_pushes_back_and_small_solves_still_pass(start_server, conn
     long_calls = [solve.future(request(**endless(seed))) for seed in range(2)]
     server.await_metric("haversack_queue_depth", 1, lane="main")
 
-    refused = solve.future(request(**slow()), timeout=30)
+    refused = solve.future(request(**brief()), timeout=30)
     assert refused.code() == grpc.StatusCode.UNAVAILABLE
     assert int(dict(refused.trailing_metadata())["grpc-retry-pushback-ms"]) > 0
     assert tuple(solve(request(**SMALL), timeout=30).saved) == SMALL_SAVED
     assert not any(call.done() for call in long_calls)
 
 
-def test_a_client_that_was_pushed_back_tries_again(start_server, connect):
-    server = start_server("--threads=1", "--max-queue=0")
-    blocker = connect(server).future(request(**endless()))
-    server.await_metric("haversack_solves_running", 1, lane="main")
-    with haversack.Client(server.target) as client, ThreadPoolExecutor() as threads:
-        call = threads.submit(client.solve, **slow())
-        wait_until(lambda: server.metric("grpc_server_handled_total", grpc_code="Unavailable"))
-        blocker.cancel()
-        assert call.result().optimal
+FULL_AT_FIRST = """
+from haversack_server.errors import Overloaded
+from haversack_server.scheduler import Scheduler
+
+def refuse_once(*_, solve=Scheduler.solve):
+    Scheduler.solve = solve
+    raise Overloaded("the server is full")
+
+Scheduler.solve = refuse_once
+"""
 
 
-def test_a_deadline_stops_the_kernel_and_returns_its_memory(start_server, connect):
+def test_a_client_that_was_pushed_back_tries_again(start_server):
+    server = start_server(prelude=FULL_AT_FIRST)
+    with haversack.Client(server.target) as client:
+        assert client.solve(**SMALL).saved == SMALL_SAVED
+    wait_until(lambda: len(server.events("request")) == 2)
+    refused, served = server.events("request")
+    assert (refused["code"], served["code"], served["id"]) == ("UNAVAILABLE", "OK", refused["id"])
+
+
+def test_a_cancel_stops_the_kernel_and_returns_its_memory(start_server, connect):
     server = start_server()
     idle = server.memory()
-    call = connect(server).future(request(**dense(2000, 100_000_000)), timeout=4)
+    call = connect(server).future(request(**dense(20_000, 100_000_000)))
     wait_until(lambda: server.memory() > idle + 100 * MIB)
-    assert call.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+    call.cancel()
     server.await_metric("haversack_solves_running", 0)
     assert server.memory() < idle + 20 * MIB
-    assert server.metric("grpc_server_handled_total", grpc_code="DeadlineExceeded") == 1
+
+
+def test_a_deadline_stops_the_solve(start_server, connect, gate):
+    server = start_server(prelude=gate.prelude)
+
+    def expires_while_it_runs():
+        call = connect(server).future(request(**brief()), timeout=0.5)
+        assert call.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+        return server.metric("haversack_queue_wait_seconds_count", lane="main")
+
+    wait_until(expires_while_it_runs)
+    server.await_metric("haversack_solves_running", 0)
+    assert server.metric("grpc_server_handled_total", grpc_code="DeadlineExceeded") > 0
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 import asyncio
+import math
 import random
+import time
 
 import pytest
 
@@ -32,6 +34,45 @@ def test_extra_slots_are_given_only_if_free():
     lane = Lane(capacity=100, slots=3)
     assert [lane.try_acquire(1, slots=2).slots for _ in range(2)] == [2, 1]
     assert lane.try_acquire(1) is None
+
+
+def test_the_lowest_rank_goes_first():
+    async def scenario():
+        lane, order = Lane(capacity=0, slots=1), []
+
+        async def visit(rank):
+            lane.release(await lane.acquire(0, rank=rank))
+            order.append(rank)
+
+        held = lane.try_acquire(0)
+        visits = asyncio.gather(*map(visit, [3, 1, 2]))
+        await settle()
+        lane.release(held)
+        await visits
+        assert order == [1, 2, 3]
+
+    asyncio.run(scenario())
+
+
+def test_a_waiter_leaves_when_its_time_is_up_unless_that_has_moved():
+    async def scenario():
+        lane = Lane(capacity=0, slots=1)
+        held = lane.try_acquire(0)
+        with pytest.raises(TimeoutError):
+            await lane.acquire(0, until=time.monotonic)
+        assert lane.depth == 0
+
+        delays = [math.inf, 0.01]
+        patient = asyncio.create_task(
+            lane.acquire(0, until=lambda: time.monotonic() + delays.pop())
+        )
+        while delays:
+            await settle()
+        lane.release(held)
+        await patient
+        assert lane.running == 1
+
+    asyncio.run(scenario())
 
 
 def test_a_waiter_cancelled_as_it_is_granted_leaks_nothing():

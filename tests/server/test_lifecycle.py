@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from haversack_server.main import command
-from tests.calls import SMALL, channel, endless, request, slow
+from tests.calls import SMALL, brief, channel, endless, request
 
 pytestmark = pytest.mark.slow
 
@@ -48,8 +48,15 @@ def test_health_and_reflection(server):
     assert "Solve" in [method.name for method in file.service[0].method]
 
 
-def test_a_server_that_is_compiling_is_alive_but_not_ready(start_server, connect, tmp_path):
-    server = start_server(env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}, wait=False)
+COMPILES_FOR_EVER = """
+import threading
+from haversack_solver.knapsack import solver
+solver.warm_up = threading.Event().wait
+"""
+
+
+def test_a_server_that_is_compiling_is_alive_but_not_ready(start_server, connect):
+    server = start_server(prelude=COMPILES_FOR_EVER, wait=False)
     assert health(server) == Status.NOT_SERVING
     assert (server.get("/healthz")[0], server.get("/readyz")[0]) == (200, 503)
     assert connect(server).future(request(**SMALL)).code() == grpc.StatusCode.UNAVAILABLE
@@ -58,12 +65,14 @@ def test_a_server_that_is_compiling_is_alive_but_not_ready(start_server, connect
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda n: n.name)
-def test_a_stopping_server_finishes_what_runs_and_refuses_the_rest(start_server, connect, number):
-    server = start_server("--threads=1", "--grace-seconds=300")
+def test_a_stopping_server_finishes_what_runs_and_refuses_the_rest(
+    start_server, connect, gate, number
+):
+    server = start_server("--threads=1", "--grace-seconds=300", prelude=gate.prelude)
     solve = connect(server)
-    running = solve.future(request(**slow()))
+    running = solve.future(request(**brief()))
     server.await_metric("haversack_solves_running", 1, lane="main")
-    queued = solve.future(request(**slow(1)))
+    queued = solve.future(request(**brief(1)))
     server.await_metric("haversack_queue_depth", 1, lane="main")
 
     server.process.send_signal(number)
@@ -71,6 +80,7 @@ def test_a_stopping_server_finishes_what_runs_and_refuses_the_rest(start_server,
     assert health(server) == Status.NOT_SERVING
     assert server.get("/readyz")[0] == 503
     assert solve.future(request(**SMALL)).code() == grpc.StatusCode.UNAVAILABLE
+    gate.open()
     assert running.result().optimal
     assert server.wait() == 0
 

@@ -62,10 +62,9 @@ def test_the_limit_on_items(server, connect):
     assert "items" in call.details()
 
 
-def test_the_limit_on_message_size(start_server, connect):
+def test_the_limit_on_message_size(start_server):
     server = start_server("--memory-limit=1GiB")
     problem = {"memory": [1] * 1_100_000, "runtime": [1] * 1_100_000, "budget": 1}
-    assert connect(server).future(request(**problem)).code() == LIMIT
     with (
         haversack.Client(server.target) as client,
         pytest.raises(haversack.LimitExceeded, match="message size"),

@@ -3,7 +3,7 @@
 import grpc
 import pytest
 
-from tests.calls import SMALL, dense, endless, request, slow
+from tests.calls import SMALL, brief, dense, endless, request, slow
 
 SOLVES = "haversack_solve_duration_seconds_count"
 
@@ -43,15 +43,16 @@ def test_a_shared_solve_stops_only_when_its_last_caller_has_gone(start_server, c
 
 
 @pytest.mark.slow
-def test_a_shared_solve_outlives_the_deadline_of_its_first_caller(start_server, connect):
-    server = start_server("--threads=1")
+def test_a_shared_solve_waits_as_long_as_its_most_patient_caller(start_server, connect, gate):
+    server = start_server("--threads=1", prelude=gate.prelude)
     solve = connect(server)
-    blocker = solve.future(request(**endless()))
+    blocker = solve.future(request(**brief(1)))
     server.await_metric("haversack_solves_running", 1, lane="main")
-    hasty = solve.future(request(**slow()), timeout=1)
-    patient = solve.future(request(**slow()), timeout=300)
-    assert hasty.code() == grpc.StatusCode.DEADLINE_EXCEEDED
-    blocker.cancel()
+    patient = solve.future(request(**brief()))
+    server.await_metric("haversack_queue_depth", 1, lane="main")
+    assert solve.future(request(**brief()), timeout=1).code() == grpc.StatusCode.DEADLINE_EXCEEDED
+    gate.open()
+    assert blocker.result().optimal
     assert patient.result().optimal
 
 

@@ -11,12 +11,13 @@ import pytest
 
 from haversack_solver.errors import Cancelled, OutOfWorkspace
 from haversack_solver.knapsack.problem import Problem
-from haversack_solver.knapsack.solver import solve
+from haversack_solver.knapsack.solver import solve, warm_up
 from haversack_solver.workspace import Workspace
 from tests.instances import paper_problem
 from tests.solver.oracle import generate
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+TOUCHED_BYTES = 40_000_000
 
 
 def long_problem(method):
@@ -28,16 +29,17 @@ def long_problem(method):
 
 
 class Interrupted(Workspace):
-    """Calls `interrupt` once the solve has run for a while with much memory."""
+    """Calls `interrupt` once the solve has touched much memory, and counts the checks from then."""
 
     def __init__(self, interrupt):
         super().__init__(threads=2)
-        self.interrupt, self.checks = interrupt, 0
+        self.interrupt, self.checks, self.before = interrupt, 0, resident_bytes()
 
     def check(self):
-        if self.held_bytes > 50_000_000 and threading.current_thread() is threading.main_thread():
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and (self.checks or resident_bytes() - self.before > TOUCHED_BYTES):
             self.checks += 1
-            if self.checks == 10:
+            if self.checks == 1:
                 self.interrupt(self)
         super().check()
 
@@ -83,19 +85,19 @@ def test_limits_refuse_or_grow_but_never_change_the_plan():
     ids=["cancel", "ctrl-c"],
 )
 def test_an_interrupted_solve_frees_everything(method, interrupt, error):
-    problem, workspace = long_problem(method), Interrupted(interrupt)
-    solve(Problem.of([2, 3], [1, 2], 4, method=method), Workspace())
+    warm_up()
+    problem = long_problem(method)
     # A process started in the background inherits SIGINT ignored.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    before, threads = resident_bytes(), threading.active_count()
+    workspace, threads = Interrupted(interrupt), threading.active_count()
     try:
         with pytest.raises(error) as caught:
             solve(problem, workspace)
     finally:
         signal.signal(signal.SIGINT, previous)
-    assert caught.tb is not None, "memory must go even though the traceback is kept"
-    assert resident_bytes() - before < workspace.peak_bytes / 4
-    assert (workspace.held_bytes, workspace.checks) == (0, 10)
+    # `caught` still holds the traceback, and so the solver's frames.
+    assert resident_bytes() - workspace.before < TOUCHED_BYTES / 4, caught.traceback
+    assert (workspace.held_bytes, workspace.checks) == (0, 1)
     assert threading.active_count() == threads
 
 
