@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import grpc
 
 import haversack
-from benchmarks import echo
+from benchmarks.load import echo, overload
 from haversack.wire.knapsack import SOLVE
 from haversack.wire.rpc import REQUEST_BYTES_KEY
 from haversack_solver.knapsack.problem import Problem
@@ -171,6 +171,8 @@ def main() -> None:
             sys.exit("some requests were answered from the cache")
         if soak_requests:
             soak(server, stub, soak_requests)
+    overload.overload()
+    overload.bursts()
 
 
 if __name__ == "__main__":

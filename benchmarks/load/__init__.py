@@ -1,0 +1,1 @@
+"""The load test, which `make load-test` runs."""
