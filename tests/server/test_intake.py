@@ -8,6 +8,7 @@ import pytest
 from grpc import StatusCode
 
 import haversack
+from haversack.v1 import solver_pb2 as pb
 from haversack.wire.rpc import REQUEST_BYTES_KEY, SERVICE
 from tests.calls import SMALL, SMALL_SAVED, brief, bytes_stub, channel, dense, request
 from tests.servers import wait_until
@@ -87,6 +88,20 @@ def test_the_limit_holds_whatever_callers_announce(start_server, channels, annou
     calls = [send(connections[n % 8], junk, announced, RPCS[n % 5]) for n in range(100)]
     assert assert_recorded(server, calls) - {"UNAVAILABLE"} == {"INVALID_ARGUMENT"}
     # It would have held even with the largest solve running.
+    assert server.memory("VmHWM") + ready["max_solve_bytes"] < 512 * MIB
+
+
+def test_a_request_that_would_swell_is_refused_under_the_limit(start_server, channels):
+    server = start_server("--memory-limit=512MiB")
+    [connection], [ready] = channels(server, 1), server.events("ready")
+    count = 8 * MIB - 100
+    server.reset_peak()
+    for rpc, data in (
+        ("Solve", bytes(300 * MIB)),
+        ("PlanPeak", pb.PlanPeakRequest(start=[1] * count).SerializeToString()),
+        ("Allocate", pb.AllocateRequest(ready=[True] * count).SerializeToString()),
+    ):
+        assert send(connection, data, rpc=rpc).code() == StatusCode.RESOURCE_EXHAUSTED
     assert server.memory("VmHWM") + ready["max_solve_bytes"] < 512 * MIB
 
 

@@ -10,7 +10,7 @@ from haversack.wire import rpc
 from haversack_solver import REVISION
 from haversack_solver.errors import BadPlan
 from haversack_solver.peak.plan import Frontier, Selection, checked_timeline
-from haversack_solver.peak.problem import COLUMNS, FrontierProblem, Graph, GraphProblem
+from haversack_solver.peak.problem import COLUMNS, MAX_ENTRIES, FrontierProblem, Graph, GraphProblem
 from haversack_solver.peak.timeline import simulate
 
 
@@ -22,6 +22,7 @@ def _encode_graph(graph: Graph) -> pb.Graph:
 def _decode_graph(request: pb.PlanPeakRequest | pb.PlanFrontierRequest) -> tuple[Graph, int | None]:
     """With the effort."""
     rpc.check_revision(request.required_revision)
+    rpc.check_lists(request.graph, COLUMNS, max(MAX_ENTRIES.values()))
     columns = {name: np.array(getattr(request.graph, name)) for name in COLUMNS}
     effort = request.effort if request.HasField("effort") else None
     return Graph.of(request.graph.forward_operations, **columns), effort
@@ -54,6 +55,7 @@ def _encode_request(problem: GraphProblem, required_revision: int) -> bytes:
 def _decode_request(data: bytes) -> GraphProblem:
     request = rpc.parse_request(pb.PlanPeakRequest, data)
     graph, effort = _decode_graph(request)
+    rpc.check_lists(request, ["start"], MAX_ENTRIES["tensor"])
     return GraphProblem.of(graph, request.peak_bytes, effort=effort, start=request.start)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar, cast
 
@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError, Message
 from haversack.errors import InvalidReply, RevisionMismatch
 from haversack.v1 import solver_pb2
 from haversack_solver import REVISION
-from haversack_solver.errors import InvalidProblem
+from haversack_solver.errors import InvalidProblem, LimitExceeded
 from haversack_solver.stats import Stats
 from haversack_solver.workspace import Footprint, Workspace
 
@@ -78,6 +78,13 @@ def parse_request(kind: type[_MessageT], data: bytes) -> _MessageT:
         return kind.FromString(data)
     except DecodeError:
         raise InvalidProblem(f"the request is not a {kind.__name__} message") from None
+
+
+def check_lists(message: Message, names: Iterable[str], limit: int) -> None:
+    """Refuse an overlong list before it becomes an array, of up to eight times its wire size."""
+    for name in names:
+        if (count := len(getattr(message, name))) > limit:
+            raise LimitExceeded(f"{name} has {count} entries, and the limit is at most {limit}")
 
 
 def parse_reply(kind: type[_MessageT], data: bytes) -> _MessageT:

@@ -7,7 +7,7 @@ from haversack.v1 import solver_pb2 as pb
 from haversack.wire import rpc
 from haversack_solver import REVISION
 from haversack_solver.errors import BadPlan
-from haversack_solver.step.problem import COLUMNS, Allocation, StepProblem, check
+from haversack_solver.step.problem import COLUMNS, MAX_ENTRIES, Allocation, StepProblem, check
 
 
 def _encode_request(problem: StepProblem, required_revision: int) -> bytes:
@@ -18,6 +18,7 @@ def _encode_request(problem: StepProblem, required_revision: int) -> bytes:
 def _decode_request(data: bytes) -> StepProblem:
     request = rpc.parse_request(pb.AllocateRequest, data)
     rpc.check_revision(request.required_revision)
+    rpc.check_lists(request, COLUMNS, max(MAX_ENTRIES.values()))
     return StepProblem.of(**{name: np.array(getattr(request, name), np.int64) for name in COLUMNS})
 
 
