@@ -11,6 +11,7 @@ import grpc
 
 from benchmarks.planner.graphs import full_size
 from haversack.remote.channel import Channel
+from haversack.v1 import solver_pb2 as pb
 from haversack.wire.knapsack import SOLVE
 from haversack.wire.peak import PLAN_PEAK
 from haversack.wire.rpc import REQUEST_BYTES_KEY, SERVICE
@@ -25,7 +26,9 @@ BURSTS = (0, 8, 32, 128)
 _serial = itertools.count(1)
 _GRAPH = full_size("bert-large")
 
-Send = Callable[[str, bytes, float], object]
+Send = Callable[[str, bytes, float], bytes]
+_REPLIES: dict[str, type[pb.SolveResponse | pb.PlanPeakResponse]]
+_REPLIES = {SOLVE.name: pb.SolveResponse, PLAN_PEAK.name: pb.PlanPeakResponse}
 
 
 def peak_plan() -> bytes:
@@ -57,10 +60,10 @@ def overload() -> None:
         closing(Channel(server.target, None)) as ours,
     ):
 
-        def once(rpc: str, request: bytes, timeout: float) -> object:
-            return calls.bytes_stub(plain, rpc)(request, timeout=timeout)
+        def once(rpc: str, request: bytes, timeout: float) -> bytes:
+            return bytes(calls.bytes_stub(plain, rpc)(request, timeout=timeout))
 
-        def with_retries(rpc: str, request: bytes, timeout: float) -> object:
+        def with_retries(rpc: str, request: bytes, timeout: float) -> bytes:
             metadata = [(REQUEST_BYTES_KEY, str(len(request)))]
             return ours.call(f"/{SERVICE}/{rpc}", request, timeout, metadata)
 
@@ -70,30 +73,34 @@ def overload() -> None:
 
 
 def _at_twice_capacity(name: str, send: Send, rpc: str, make: Callable[[], bytes]) -> None:
-    def timed(request: bytes, timeout: float = 60) -> tuple[grpc.StatusCode, float]:
-        start, code = time.perf_counter(), grpc.StatusCode.OK
-        try:
-            send(rpc, request, timeout)
-        except grpc.RpcError as error:
-            code = error.code()
-        return code, time.perf_counter() - start
+    """Capacity is given two ways, since the second misleads if the machine's speed changes."""
+    served: list[float] = []
+    refused: list[float] = []
 
-    alone = statistics.median(timed(make())[1] for _ in range(7))
-    requests, outcomes = [make() for _ in range(ARRIVALS)], []
+    def call(request: bytes, timeout: float) -> None:
+        start = time.perf_counter()
+        try:
+            served.append(_REPLIES[rpc].FromString(send(rpc, request, timeout)).stats.seconds)
+        except grpc.RpcError as error:
+            if error.code() is grpc.StatusCode.UNAVAILABLE:
+                refused.append(time.perf_counter() - start)
+
+    for _ in range(7):
+        call(make(), 60)
+    alone, requests = statistics.median(served), [make() for _ in range(ARRIVALS)]
+    served.clear()
     start = time.perf_counter()
     with ThreadPoolExecutor(ARRIVALS) as threads:
         for number, request in enumerate(requests):
             time.sleep(max(0, start + number * alone / 2 - time.perf_counter()))
-            outcomes.append(threads.submit(timed, request, DEADLINE_IN_SOLVES * alone))
-    capacity = (time.perf_counter() - start) / alone
-    results = [outcome.result() for outcome in outcomes]
-    served = sum(code is grpc.StatusCode.OK for code, _ in results)
-    refusals = [seconds for code, seconds in results if code is grpc.StatusCode.UNAVAILABLE]
+            threads.submit(call, request, DEADLINE_IN_SOLVES * alone)
+    seconds = time.perf_counter() - start
     print(
-        f"overload, {name}, {alone:.2f} s each: {served} served in time, which is "
-        f"{served / capacity:.0%} of capacity; {len(refusals)} refused, after a median of "
-        f"{statistics.median(refusals or [0]) * 1e3:.0f} ms; "
-        f"{ARRIVALS - served - len(refusals)} late or failed"
+        f"overload, {name}, {alone:.2f} s each: {len(served)} served in time, in "
+        f"{sum(served) / seconds:.0%} of the thread's time, at "
+        f"{len(served) * alone / seconds:.0%} of the unloaded rate; {len(refused)} refused, after "
+        f"a median of {statistics.median(refused or [0]) * 1e3:.0f} ms; "
+        f"{ARRIVALS - len(served) - len(refused)} late or failed"
     )
 
 
