@@ -3,7 +3,8 @@
 import numpy as np
 
 from haversack_solver.jit import Array, Record
-from haversack_solver.knapsack import dense, hirschberg, trail
+from haversack_solver.knapsack import charged, dense, hirschberg, trail
+from haversack_solver.knapsack.counting import Case
 from haversack_solver.knapsack.items import ITEM, Survey
 from haversack_solver.knapsack.kinds import (
     GOAL,
@@ -76,5 +77,8 @@ def warm_up() -> None:
     kinds, goal = start(np.array([(2, 4, 0), (3, 5, 1), (4, 6, 2)], ITEM), 6, workspace)
     table = dense.table_for(kinds, goal, 1)
     assert table is not None
+    cases = [Case(int(goal["bound"]), fee=1, copies=2)]
+    charged.may_help(kinds, goal, cases, plenty)
+    charged.solve(kinds, goal, cases, plenty, plenty, workspace)
     probe(kinds, goal, int(goal["target"]), plenty, plenty, workspace)
     dense.finish(kinds, goal, table, workspace)

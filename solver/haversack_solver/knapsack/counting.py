@@ -20,6 +20,15 @@ _SPAN_COST = 2
 _USUAL_TRIALS = 32
 
 
+class Case(NamedTuple):
+    """The plans with at most `copies` if the fee is positive, and at least that many otherwise."""
+
+    bound: int
+    fee: int
+    copies: int
+    """These three are of whole plans, with the copies that are already fixed."""
+
+
 class _Relaxation(NamedTuple):
     """The linear relaxation at one fee."""
 
@@ -39,12 +48,13 @@ def cost(spans: int) -> int:
     return _USUAL_TRIALS * (_SPAN_COST * spans + 256)
 
 
-def fix(kinds: Array, goal: Record, spans: Array, room: int, workspace: Workspace) -> None:
+def fix(kinds: Array, goal: Record, spans: Array, room: int, workspace: Workspace) -> list[Case]:
     """Lower the bound and fix counts. `spans` are the open kinds, and lose their order.
 
-    It may rule out the base plan, by making some adds or drops negative.
+    It may rule out the base plan, by making some adds or drops negative. Returns the cases
+    that may hold a better plan.
     """
-    floor, total, copies = map(int, _totals(kinds, goal, spans))
+    floor, fixed, total, copies = map(int, _totals(kinds, goal, spans))
     needed = int(goal["target"]) - floor
     # Below this, values with their fees stay within the limit on totals.
     most_fee = (MAX_TOTAL - total) // (copies + 1)
@@ -58,6 +68,11 @@ def fix(kinds: Array, goal: Record, spans: Array, room: int, workspace: Workspac
     ]
     if prices:
         _narrow(kinds, spans, prices[0], prices[-1])
+    return [
+        Case(floor + case.bound, case.fee, fixed + plain.copies + more)
+        for more, case in enumerate(cases)
+        if case.bound >= needed
+    ]
 
 
 def _best_fee(
@@ -88,14 +103,16 @@ def _relaxation(spans: Array, room: int, fee: int, count: int) -> _Relaxation:
 
 
 @kernel
-def _totals(kinds: Array, goal: Record, spans: Array) -> tuple[int, int, int]:
-    """The value of the plan that makes all the drops, and the spans' total value and copies."""
-    floor, total, copies = goal.base_value, 0, 0
+def _totals(kinds: Array, goal: Record, spans: Array) -> tuple[int, int, int, int]:
+    """The value and copies of the plan that makes all the drops, and then those of the spans."""
+    floor, fixed, total, copies = goal.base_value, 0, 0, 0
+    for kind in kinds:
+        fixed += kind.greedy - kind.drops
     for span in spans:
         floor -= kinds[span.kind].drops * span.value
         total += span.copies * span.value
         copies += span.copies
-    return floor, total, copies
+    return floor, fixed, total, copies
 
 
 @kernel

@@ -2,14 +2,15 @@
 
 The search outwards from the pivot ends almost every problem in its first few rounds. If it does
 not, a search from the heaviest move down joins it, and each round goes to the one that looks
-closer to its end. Between rounds come pairing, reduction, probes and a thinned search.
+closer to its end. Between rounds come pairing, reduction, the charged knapsacks, probes and a
+thinned search.
 
 Every choice follows from counted work and the constants here, never from the workspace's limit.
 """
 
 from haversack_solver.jit import Array, Record
-from haversack_solver.knapsack import dense, hirschberg, pairing, search
-from haversack_solver.knapsack.kinds import GOAL, KIND
+from haversack_solver.knapsack import charged, dense, hirschberg, pairing, search
+from haversack_solver.knapsack.counting import Case
 from haversack_solver.knapsack.moves import count_moves
 from haversack_solver.knapsack.probe import probe
 from haversack_solver.knapsack.reduction import proven, reduce_cheaply, reduce_deeply
@@ -34,11 +35,10 @@ _MAX_WIDTH = 1 << 18
 
 def race_bytes(moves: int, most_states: int) -> int:
     """The most that a race holds over `moves` moves, if no list can pass `most_states`."""
-    # Two searches can be alive together with a thinned one, or with a probe and its kinds.
+    # Two searches can be alive together with a thinned one, or with one on a copy of the kinds.
     lists = min(3 * search.growing_bytes(moves, most_states), MAX_LIST_BYTES)
     passing = max(pairing.pairing_bytes(most_states), search.ordering_bytes(moves))
-    probed = moves * KIND.itemsize + GOAL.itemsize
-    return 3 * search.fixed_bytes(moves) + probed + lists + passing
+    return 3 * search.fixed_bytes(moves) + charged.charged_bytes(moves) + lists + passing
 
 
 class Race:
@@ -53,6 +53,10 @@ class Race:
         self._crowded = False
         """Memory has run short, so the searches take turns to have all of it."""
         self._probing = False
+        self._cases: list[Case] = []
+        """Those that the latest counting left open."""
+        self._charging = True
+        self._first_bound = int(goal["bound"])
         self._spent = 0
         self._reduced_at = self._thinned_at = 0
         """What had been spent at the last costly reduction, and at the last thinned search."""
@@ -132,6 +136,8 @@ class Race:
             restart |= self._reduce_deeply()
             # Probes pay where counting prices the kinds far better than the pivot does.
             self._probing |= goal["bound"] - goal["best"] < gap // 2
+            if self._solve_charged():
+                restart |= reduce_cheaply(kinds, goal, workspace) | self._reduce_deeply()
             if self._probing and self._spent < _LAST_PROBE and not proven(goal):
                 self._aim_high(min(2 * self._spent, self._left))
                 restart |= reduce_cheaply(kinds, goal, workspace) | self._reduce_deeply()
@@ -139,10 +145,24 @@ class Race:
 
     def _reduce_deeply(self) -> bool:
         allowance = min(self._spent, self._left)
-        work, restart = reduce_deeply(self._kinds, self._goal, allowance, self._workspace)
+        work, restart, self._cases = reduce_deeply(
+            self._kinds, self._goal, allowance, self._workspace
+        )
         if work:
             self._spent = self._reduced_at = self._spent + work
         return restart
+
+    def _solve_charged(self) -> bool:
+        """Returns whether that gave a better plan. If not, it is not tried again."""
+        kinds, goal, best = self._kinds, self._goal, self._goal["best"]
+        if not (self._charging and charged.may_help(kinds, goal, self._cases, self._first_bound)):
+            return False
+        allowance = min(self._spent, self._left)
+        self._spent += charged.solve(
+            kinds, goal, self._cases, allowance, self._ceiling, self._workspace
+        )
+        self._charging = bool(goal["best"] > best)
+        return self._charging
 
     def _aim_high(self, allowance: int) -> None:
         """Probe ever further below the bound, while probes are settled within the allowance."""

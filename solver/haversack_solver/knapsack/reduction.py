@@ -34,12 +34,13 @@ def reduce_cheaply(kinds: Array, goal: Record, workspace: Workspace) -> bool:
 
 def reduce_deeply(
     kinds: Array, goal: Record, allowance: int, workspace: Workspace
-) -> tuple[int, bool]:
+) -> tuple[int, bool, list[counting.Case]]:
     """Apply the costly reductions that `allowance` pays for.
 
-    Returns their work, and whether a search in progress has to start again.
+    Returns their work, whether a search in progress has to start again, and counting's cases.
     """
     work, restart = 0, False
+    cases: list[counting.Case] = []
     for reduction in (counting, dominance):
         drops, adds, droppable = count_moves(kinds)
         cost = reduction.cost(drops + adds)
@@ -47,11 +48,12 @@ def reduce_deeply(
             continue
         spans = workspace.empty(drops + adds, SPAN)
         room = int(goal["slack"]) + droppable
-        reduction.fix(kinds, goal, spans[: list_open(kinds, spans)], room, workspace)
+        found = reduction.fix(kinds, goal, spans[: list_open(kinds, spans)], room, workspace)
+        cases += found or ()
         workspace.release(spans)
         if base_is_ruled_out(kinds):
             take_greedily(kinds, goal)
             restart = True
         restart |= reduce_cheaply(kinds, goal, workspace)
         work += cost
-    return work, restart
+    return work, restart, cases
