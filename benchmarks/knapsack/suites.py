@@ -15,6 +15,8 @@ from tests.instances import Case
 PAPER_SIZES = ((100, 140_000_000), (500, 200_000_000), (1000, 300_000_000), (2000, 380_000_000))
 GROWTH_ITEMS = (10**4, 10**5, 10**6)
 GROWTH_SIZES = (10**4, 10**7)
+CORRELATED = ("strongly-correlated", "almost-strongly-correlated")
+CORRELATED_SIZES = ((200, 10**7), (1500, 10**4), (1500, 10**6), (10_000, 10**5))
 _PYTORCH_CELLS_PER_UNIT = 10_000
 
 
@@ -46,6 +48,16 @@ def _public(folder: Path | None, *, jooken: bool) -> list[Case]:
 def _growth() -> list[Case]:
     sizes = itertools.product(GROWTH_ITEMS, GROWTH_SIZES)
     return [instances.pisinger_problem("uncorrelated", n, largest, 0.5) for n, largest in sizes]
+
+
+def _correlated() -> list[Case]:
+    """The two families take turns, so that a change in the machine's speed affects both."""
+    return [
+        instances.pisinger_problem(family, n, largest, (seed + 0.5) / 20, seed)
+        for n, largest in CORRELATED_SIZES
+        for seed in range(20)
+        for family in CORRELATED
+    ]
 
 
 def _generated_classical() -> list[Case]:
@@ -88,5 +100,6 @@ SUITES = {
     "jooken": Suite(lambda folder: _public(folder, jooken=True), peer_seconds=2),
     "generated-classical": Suite(lambda _: _generated_classical(), (AUTO,), own_seconds=5),
     "generated-jooken": Suite(lambda _: _generated_jooken(), (AUTO,), own_seconds=5),
+    "correlated": Suite(lambda _: _correlated(), (AUTO,)),
     "growth": Suite(lambda _: _growth(), (AUTO,)),
 }

@@ -3,11 +3,12 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from statistics import geometric_mean, median
+from statistics import geometric_mean, mean, median
 from typing import NamedTuple
 
 from benchmarks.knapsack.results import FINISHED, Result
 from benchmarks.knapsack.solvers import AUTO, SOLVERS
+from benchmarks.knapsack.suites import CORRELATED, CORRELATED_SIZES
 from benchmarks.pages import duration, markdown, size
 
 _PROOF_SECONDS = 5
@@ -107,6 +108,18 @@ def _growth(data: Data) -> str:
     return markdown(["n", "Sizes and runtimes up to", "Time", "Peak RSS"], rows)
 
 
+def _correlated(data: Data) -> str:
+    """Means, so that a few slow cases show."""
+    rows = []
+    for n, largest in CORRELATED_SIZES:
+        families = [data.of("correlated", AUTO, f"{each}-{n}-{largest}-") for each in CORRELATED]
+        if all(results and results == finished(results) for results in families):
+            plain, noisy = (mean(result.seconds for result in results) for results in families)
+            times = duration(plain), duration(noisy)
+            rows.append([f"{n:,}", f"{largest:,}", *times, f"{noisy / plain:.2g}"])
+    return markdown(["n", "Sizes up to", "Without noise", "With noise", "Ratio"], rows)
+
+
 def _proofs(data: Data) -> str:
     """Haversack's proofs in every suite of many cases."""
     rows = []
@@ -183,6 +196,7 @@ TABLES: dict[str, Callable[[Data], str]] = {
     **{s: functools.partial(_by_solver, s) for s in ("models", "ties", "classical", "jooken")},
     "combo": _against_combo,
     "hardest": _hardest,
+    "correlated": _correlated,
     "growth": _growth,
     "start-up": _start_up,
 }

@@ -1,9 +1,11 @@
 """`method="auto"` on real problems, and on hard ones that reach each of its stages."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
-from haversack_solver.knapsack import dense, race
+from haversack_solver.knapsack import charged, dense, race
 from haversack_solver.knapsack.problem import Problem
 from haversack_solver.knapsack.solver import footprint
 from tests.instances import PISINGER, cases, jooken_problem, paper_problem, pisinger_problem
@@ -105,6 +107,26 @@ def test_pisingers_families_need_little_effort(family):
 def test_the_basic_families_need_little_effort_with_large_sizes(family):
     case = pisinger_problem(family, 500, 10**6, 0.4)
     assert solved(case.memory, case.runtime, case.budget, effort=50_000_000).optimal
+
+
+@pytest.mark.parametrize("constant", [-150, 150])
+def test_noisy_correlated_problems_agree_with_the_table(constant):
+    with thresholds("no-table"), mock.patch.object(charged, "solve", wraps=charged.solve) as solve:
+        for seed in range(25):
+            random = np.random.default_rng(seed)
+            memory = random.integers(200, 500, 50)
+            runtime = memory + constant + random.integers(-9, 10, 50)
+            problem = memory.tolist(), runtime.tolist(), int(random.integers(2000, 12_000))
+            plan = solved(*problem)
+            assert (plan.optimal, plan.runtime_saved) == (True, by_table(*problem))
+    assert solve.call_count >= 5
+
+
+@pytest.mark.parametrize(("n", "effort"), [(1500, 1_000_000), (10_000, 4_000_000)])
+def test_almost_strongly_correlated_problems_need_little_effort(n, effort):
+    for seed in range(10):
+        case = pisinger_problem("almost-strongly-correlated", n, 10**5, (seed + 0.5) / 10, seed)
+        assert solved(case.memory, case.runtime, case.budget, effort=effort).optimal
 
 
 @pytest.mark.parametrize("groups", [2, 6, 10])

@@ -10,7 +10,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from haversack_solver.knapsack import auto, counting, dense, dominance
+from haversack_solver.knapsack import auto, charged, counting, dense, dominance
 from haversack_solver.knapsack.items import ITEM, relaxed_value
 from haversack_solver.knapsack.kinds import SPAN, list_open, take_greedily, tighten
 from haversack_solver.knapsack.moves import count_moves
@@ -157,6 +157,15 @@ def test_a_probe_finds_the_optimum_or_bounds_it(trials, offset):
         _, settled = probe(trial.kinds, trial.goal, aim, PLENTY, PLENTY, trial.workspace)
         trial.assert_sound()
         assert trial.goal["bound"] == trial.optimum or not settled
+
+
+@pytest.mark.parametrize("allowance", [1, PLENTY])
+def test_the_charged_knapsacks_give_real_plans_and_true_bounds(trials, allowance):
+    for trial in trials:
+        cases = reduce_deeply(trial.kinds, trial.goal, PLENTY, trial.workspace)[2]
+        if not proven(trial.goal):
+            charged.solve(trial.kinds, trial.goal, cases, allowance, PLENTY, trial.workspace)
+        trial.assert_sound()
 
 
 def test_the_table_finishes_a_reduced_problem(trials):

@@ -26,17 +26,22 @@ def charged_bytes(kinds: int) -> int:
 def may_help(kinds: Array, goal: Record, cases: list[Case], first_bound: int) -> bool:
     """Whether the fees matter, and would leave knapsacks that are easier than the problem.
 
-    They matter if they have taken a fair share off the gap. Without noise, kinds near the price
+    They matter if they have lowered the bound noticeably. Without noise, kinds near the price
     are nearly equal or all tie, and the charged knapsack is as hard as the real one.
     """
     if proven(goal) or not cases or not all(case.fee for case in cases):
         return False
     bound, best = int(goal["bound"]), int(goal["best"])
-    return first_bound - bound > (bound - best) // 4 and _is_noisy(kinds)
+    return first_bound - bound > (bound - best) // 32 and _is_noisy(kinds)
 
 
 def solve(
-    kinds: Array, goal: Record, cases: list[Case], allowance: int, ceiling: int, workspace: Workspace
+    kinds: Array,
+    goal: Record,
+    cases: list[Case],
+    allowance: int,
+    ceiling: int,
+    workspace: Workspace,
 ) -> int:
     """Improve the best plan and the bound, from the most promising case on. Returns the work."""
     # The footprint allows a search one state for each value that a real plan can have.
@@ -88,12 +93,15 @@ def _search(kinds: Array, goal: Record, allowance: int, ceiling: int, workspace:
 
 @kernel
 def _is_noisy(kinds: Array) -> bool:
-    """Whether the weights zigzag. Along the order of ratios, noiseless ones only rise or fall."""
+    """Whether the weights zigzag along the order of ratios.
+
+    Random weights turn at two kinds in three, and those that decide their values hardly ever.
+    """
     turns = 0
     for k in range(2, len(kinds)):
         before, middle, after = kinds[k - 2].weight, kinds[k - 1].weight, kinds[k].weight
         turns += int((before < middle) != (middle < after))
-    return 4 * turns > len(kinds)
+    return 5 * turns > 2 * len(kinds)
 
 
 @kernel
