@@ -197,7 +197,7 @@ def _section(document: dict[str, Any], name: str) -> dict[str, Any] | None:
 def _count(section: dict[str, Any], name: str) -> int:
     value = section.get(name)
     if type(value) is not int or not 0 <= value < 2**63:
-        raise InvalidProblem(f"{name} must be a 64-bit integer of at least 0")
+        raise InvalidProblem(f"{name} must be a 64-bit integer of at least 0, not {value!r:.40}")
     return value
 
 

@@ -1,7 +1,7 @@
 """Reads any input file, telling its format from its content."""
 
-import codecs
 import json
+import math
 import re
 import sys
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 import click
 
 from haversack import recording
@@ -20,15 +21,8 @@ from haversack.sizes import format_size
 from haversack_solver.errors import InvalidProblem, LimitExceeded
 from haversack_solver.knapsack.problem import MAX_TOTAL
 
-# UTF-32 comes first, because its little-endian mark starts with that of UTF-16.
-_MARKS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
-_NOT_TEXT = {
-    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "this is a workbook or an archive: save the sheet as CSV",
-    (b"\x1f\x8b",): "this file is compressed: unpack it first",
-}
+# Latin-1 reads any bytes. Another code page then garbles names, but never numbers.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 _JSON_START = re.compile(r"\s*(\{|\[\s*[\[{])")
 _PLAIN_KEYS = {"memory", "runtime", "names", "operators", "modules", "budget"}
 
@@ -43,8 +37,11 @@ def read(file: str, graph: int | None) -> Source:
             raise InvalidProblem("--graph is for a TORCH_TRACE log, and this file holds one graph")
         if file.lower().endswith(".json") or _JSON_START.match(text):
             return _from_json(text)
-        section, unit = spreadsheet.parse(text)
-        return _plain(section, unit)
+        notes: list[str] = []
+        source = _plain(*spreadsheet.parse(text, notes))
+        for note in notes:
+            click.echo(printable(f"haversack: {name_of(file)}: {note}"), err=True)
+        return source
     except (InvalidProblem, LimitExceeded) as error:
         raise type(error)(f"{name_of(file)}: {error}") from None
 
@@ -92,17 +89,13 @@ def _content(file: str) -> bytes:
 
 
 def _decode(content: bytes) -> str:
-    for signatures, complaint in _NOT_TEXT.items():
-        if content.startswith(signatures):
-            raise InvalidProblem(complaint)
-    encoding = next((name for marks, name in _MARKS.items() if content.startswith(marks)), "utf-8")
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError:
-        # What Windows writes in the West. Another code page garbles names, but never numbers.
-        text = content.decode("cp1252", "replace")
+    # A table is no prose, so no reading may be turned down for looking like a mess.
+    readings = charset_normalizer.from_bytes(
+        content, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    text = str(readings.best())
     if "\0" in text:
-        raise InvalidProblem("this is not a text file: save it as UTF-8")
+        raise InvalidProblem("this is not text: unpack an archive, or save a sheet as CSV in UTF-8")
     text = text.lstrip("\ufeff").rstrip("\x1a")
     if not text.strip():
         raise InvalidProblem("the file is empty")

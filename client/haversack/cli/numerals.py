@@ -1,89 +1,60 @@
-"""Reads a table's numbers, whichever of the point and the comma is its decimal mark.
+"""Reads a table's numbers. The first that allows only one decimal mark settles it for the file."""
 
-The mark is the same throughout a file, so one number that can be read in only one way settles it.
-"""
-
-import math
 import re
-from dataclasses import dataclass
 from decimal import Decimal
+from typing import NamedTuple
 
 from haversack_solver.errors import InvalidProblem
 
-_MARKS = {".": "point", ",": "comma"}
-_SPACERS = " \u00a0\u202f\u2009'\u2019_"
-_MOST_CHARACTERS = 100
+# The middle form is India's, which groups by two above the first thousand.
+_FORM = (
+    r"\+?(?=[{mark}]?\d)([1-9]\d{{0,2}}(?:{gap}\d{{3}})+|[1-9]\d?(?:{gap}\d\d)+{gap}\d{{3}}|\d*)"
+    r"(?:[{mark}](\d*))?([eE][+-]?\d{{1,3}})?"
+)
+_PATTERNS = {
+    mark: re.compile(_FORM.format(mark=mark, gap=f"[{other} \xa0\u202f\u2009'\u2019_]"), re.ASCII)
+    for mark, other in (".,", ",.")
+}
 
 
-def _pattern(mark: str, other: str) -> re.Pattern[str]:
-    group = f"[{other}{_SPACERS}]"
-    # India groups by two above the first thousand.
-    grouped = rf"[1-9]\d{{0,2}}(?:{group}\d{{3}})+|[1-9]\d?(?:{group}\d\d)+{group}\d{{3}}"
-    return re.compile(
-        rf"\+?(?=[{mark}]?\d)(?P<whole>{grouped}|\d*)(?:[{mark}](?P<fraction>\d*))?"
-        r"(?:[eE](?P<exponent>[+-]?\d{1,3}))?",
-        re.ASCII,
-    )
-
-
-_PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
-
-
-@dataclass(frozen=True, slots=True)
-class Cell:
+class Cell(NamedTuple):
     line: int
     column: str
     text: str
+    unit: int | None = None
+    """The bytes in one of it, if it is a size."""
 
     def refusal(self, cause: str) -> InvalidProblem:
-        shown = f" {self.text!r:.40}" if self.text else ""
-        return InvalidProblem(f"line {self.line}: {self.column}{shown} {cause}")
+        what = f"{self.text!r:.40} {cause}" if self.text else "is empty"
+        return InvalidProblem(f"line {self.line}: {self.column} {what}")
 
 
-def read(cells: list[Cell], delimiter: str) -> list[int | Decimal]:
-    """The cells' values. Raises `InvalidProblem` at the first that is no number, or is two."""
-    values: list[int | Decimal] = []
-    witnesses: dict[str, Cell] = {}
-    undecided: list[tuple[int, Cell]] = []
-    for cell in cells:
-        if cell.text.isascii() and cell.text.isdigit() and len(cell.text) < 20:
-            values.append(int(cell.text))
-            continue
+def read(cells: list[Cell], usual_mark: str) -> list[Decimal]:
+    """Raises `InvalidProblem` at a cell that is no number, or could be either of two."""
+    marked = (cell for cell in cells if not cell.text.isdecimal())
+    witness = next((cell for cell in marked if len(_readings(cell)) == 1), None)
+    mark = next(iter(_readings(witness))) if witness else usual_mark
+
+    def value(cell: Cell) -> Decimal:
         readings = _readings(cell)
-        if len(readings) == 1:
-            witnesses.setdefault(next(iter(readings)), cell)
-        elif readings["."] != readings[","]:
-            undecided.append((len(values), cell))
-        values.append(next(iter(readings.values())))
-    if len(witnesses) > 1:
-        (mark, first), (other, second) = witnesses.items()
-        raise second.refusal(
-            f"needs a decimal {_MARKS[other]}, but {first.text!r} on line {first.line} "
-            f"needs a decimal {_MARKS[mark]}"
-        )
-    # Those who separate by semicolons do so because their decimal mark is the comma.
-    usual = "," if delimiter == ";" else "."
-    for position, cell in undecided:
-        if not witnesses and usual not in cell.text:
-            raise cell.refusal(
-                "may be thousands or a decimal fraction: write it without a thousands separator, "
-                f"or with a decimal {_MARKS[usual]}"
-            )
-        values[position] = _readings(cell)[next(iter(witnesses), usual)]
-    return values
+        if witness and mark not in readings:
+            raise cell.refusal(f"has another decimal mark than line {witness.line}: use one")
+        if len(set(readings.values())) > 1:
+            is_guess = not witness and (mark not in cell.text or cell.unit == 1)
+            if is_guess or (cell.unit == 1 and readings[mark] % 1):
+                raise cell.refusal("may be thousands or a fraction: write thousands with no mark")
+        return readings[mark]
+
+    return [Decimal(cell.text) if cell.text.isdecimal() else value(cell) for cell in cells]
 
 
 def _readings(cell: Cell) -> dict[str, Decimal]:
     """The cell's value under each decimal mark that it allows."""
-    readings = {}
-    for mark, pattern in _PATTERNS.items():
-        if len(cell.text) <= _MOST_CHARACTERS and (match := pattern.fullmatch(cell.text)):
-            whole = re.sub(r"\D", "", match["whole"])
-            readings[mark] = Decimal(f"0{whole}.{match['fraction'] or 0}e{match['exponent'] or 0}")
+    readings = {
+        mark: Decimal("0{}.{}{}".format(re.sub(r"\D", "", match[1]), *match.groups("")[1:]))
+        for mark, pattern in _PATTERNS.items()
+        if (match := pattern.fullmatch(cell.text))
+    }
     if not readings:
-        if re.match(r"[-\u2212(][.,]?\d", cell.text):
-            raise cell.refusal("is negative")
-        raise cell.refusal("is not a number" if cell.text else "is empty")
-    if math.isinf(max(readings.values())):
-        raise cell.refusal("is too large")
+        raise cell.refusal("is negative" if re.match(r"-\d", cell.text) else "is not a number")
     return readings

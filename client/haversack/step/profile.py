@@ -137,7 +137,9 @@ def parse(document: dict[str, Any]) -> Profile:
 
 
 def _count(value: object, least: int = 0, most: int = 2**63) -> int:
-    if type(value) is not int or not least <= value <= most:
+    if type(value) is not int:
+        raise InvalidProblem(f"the step is damaged: {value!r:.40} stands where an integer belongs")
+    if not least <= value <= most:
         raise InvalidProblem(f"the step is damaged: {value!r:.40} is out of range")
     return value
 
