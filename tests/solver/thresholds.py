@@ -3,7 +3,7 @@
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from haversack_solver.knapsack import counting, dense, hirschberg, race, search
+from haversack_solver.knapsack import charged, counting, dense, hirschberg, race, search
 
 _SHORT_ROUNDS = {
     (race, "_FIRST_ROUND"): 1,
@@ -12,6 +12,7 @@ _SHORT_ROUNDS = {
     (search, "_FIRST_LENGTH"): 2,
     (search, "_SHORT"): 0,
     (counting, "_USUAL_TRIALS"): 1,
+    (charged, "_FEW_MOVES"): 0,
     (hirschberg, "_SLICE"): 2000,
 }
 _NO_TABLE = _SHORT_ROUNDS | {(dense, "MAX_TABLE_BYTES"): 0}

@@ -78,7 +78,7 @@ def warm_up() -> None:
     table = dense.table_for(kinds, goal, 1)
     assert table is not None
     cases = [Case(int(goal["bound"]), fee=1, copies=2)]
-    charged.may_help(kinds, goal, cases, plenty)
+    charged.is_noisy(kinds)
     charged.solve(kinds, goal, cases, plenty, plenty, workspace)
     probe(kinds, goal, int(goal["target"]), plenty, plenty, workspace)
     dense.finish(kinds, goal, table, workspace)

@@ -10,12 +10,15 @@ from haversack_solver.jit import Array, Record, kernel
 from haversack_solver.knapsack.counting import Case
 from haversack_solver.knapsack.items import ITEM
 from haversack_solver.knapsack.kinds import GOAL, KIND, improve, open_all, take_greedily
+from haversack_solver.knapsack.moves import count_moves
 from haversack_solver.knapsack.reduction import proven, reduce_cheaply
 from haversack_solver.knapsack.search import Order, Search
 from haversack_solver.knapsack.sorting import sort
 from haversack_solver.workspace import Workspace
 
 _FIRST_ROUND = 1 << 13
+_FEW_MOVES = 64
+"""With no more than these left, the search and its pairing are close to their end anyway."""
 
 
 def charged_bytes(kinds: int) -> int:
@@ -32,7 +35,9 @@ def may_help(kinds: Array, goal: Record, cases: list[Case], first_bound: int) ->
     if proven(goal) or not cases or not all(case.fee for case in cases):
         return False
     bound, best = int(goal["bound"]), int(goal["best"])
-    return first_bound - bound > (bound - best) // 32 and _is_noisy(kinds)
+    drops, adds, _ = count_moves(kinds)
+    matters = first_bound - bound > (bound - best) // 32 and drops + adds > _FEW_MOVES
+    return matters and is_noisy(kinds)
 
 
 def solve(
@@ -92,7 +97,7 @@ def _search(kinds: Array, goal: Record, allowance: int, ceiling: int, workspace:
 
 
 @kernel
-def _is_noisy(kinds: Array) -> bool:
+def is_noisy(kinds: Array) -> bool:
     """Whether the weights zigzag along the order of ratios.
 
     Random weights turn at two kinds in three, and those that decide their values hardly ever.
