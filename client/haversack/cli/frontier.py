@@ -117,8 +117,11 @@ def knee(points: Sequence[Point]) -> Point | None:
 
 
 def print_json(axis: str, points: Sequence[Point], knee: Point | None) -> None:
-    rows = [asdict(point) for point in points]
-    output.print_json({"axis": axis, "points": rows, "knee": knee and asdict(knee)})
+    def row(point: Point) -> dict[str, object]:
+        """A knapsack has no loss."""
+        return {k: v for k, v in asdict(point).items() if (axis, k) != ("budget", "loss_chunks")}
+
+    output.print_json({"axis": axis, "points": [*map(row, points)], "knee": knee and row(knee)})
 
 
 def print_table(columns: dict[str, list[str]], points: Sequence[Point], knee: Point | None) -> None:

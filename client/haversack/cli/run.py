@@ -57,10 +57,10 @@ def _share(text: str) -> float:
     help="If the server fails or the limit is out of reach: warn and go on, or stop.",
 )
 @click.option(
-    "--chunk-loss/--no-chunk-loss",
-    default=True,
-    show_default=True,
-    help="Whether a language model's loss may be computed in chunks, which changes its rounding.",
+    "--no-chunk-loss",
+    "keeps_loss_whole",
+    is_flag=True,
+    help="Never compute a language model's loss in chunks, which changes its rounding.",
 )
 @click.option("-m", "as_module", is_flag=True, help="SCRIPT is a module, as in `python -m`.")
 @click.argument("script")
@@ -75,6 +75,7 @@ def run(as_module: bool, script: str, arguments: tuple[str, ...], **settings: An
       haversack run --record graphs -m my_project.train
       torchrun --nproc-per-node 8 -m haversack run --budget 0.3 train.py
     """
+    settings["chunk_loss"] = not settings.pop("keeps_loss_whole")
     options.check_one_limit(settings["budget"], settings["peak"], settings["memory"])
     if not as_module and not Path(script).exists():
         hint = "leave out `python`" if script.startswith("python") else "for a module, use -m"
