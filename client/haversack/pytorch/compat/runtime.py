@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,7 @@ def fake_mode() -> FakeTensorMode:
 
 
 @contextmanager
-def only(mode: FakeTensorMode) -> Iterator[None]:
+def only(mode: AbstractContextManager[Any]) -> Iterator[None]:
     with unset_fake_temporarily(), _disable_current_modes(), mode, torch.no_grad():
         yield
 

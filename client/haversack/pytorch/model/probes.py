@@ -1,4 +1,4 @@
-"""Measures a CPU kernel's scratch memory by running it once on zeros.
+"""Measures a CPU kernel's scratch memory by running it once on zeros, and tries a GPU's matmul.
 
 oneDNN chooses by the processor, the threads and the shapes. Without bfloat16 instructions, a matmul
 takes twice its result besides.
@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from haversack.pytorch.compat import nodes, profiler
+from haversack.pytorch.compat import nodes, profiler, runtime
 from haversack.pytorch.model.calls import Call
 
 MOST_FLOPS = 5 * 10**10
@@ -46,6 +47,24 @@ def matmul_accumulates_apart(dtype: torch.dtype) -> bool:
     left, right = _Layout((_SIDE, 64), (64, 1), dtype), _Layout((64, _SIDE), (_SIDE, 1), dtype)
     arguments = ("self", left), ("mat2", right)
     return _measure(torch.ops.aten.mm.default, arguments, torch.get_num_threads()) >= 4 * _SIDE**2
+
+
+@functools.cache
+def has_wide_matmul(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether it can add a product of 16-bit matrices to one in float32.
+
+    That depends on the GPU and on the release of torch, so it is tried.
+    """
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return device.type == "cuda"  # Code that is only generated is for a recent one.
+    with runtime.only(nullcontext()), torch.autocast("cuda", enabled=False):
+        try:
+            total = torch.ones(8, 8, dtype=torch.float32, device=device)
+            ones = total.to(dtype)
+            torch.addmm(total, ones, ones, out_dtype=total.dtype, out=total)
+            return bool((total == 1 + 8).all())
+        except RuntimeError:
+            return False
 
 
 def _frozen(value: Any) -> Any:

@@ -22,13 +22,6 @@ WIDENED_BLOCKS = 16
 """The parts in which a chunk of a loss is cast to float32, where no matmul does that itself."""
 
 
-def widens_products(device: torch.device) -> bool:
-    """Whether the device lacks a matmul of 16-bit operands with a float32 result."""
-    return device.type != "cuda" or (
-        torch.backends.cuda.is_built() and torch.cuda.get_device_capability(device) < (8, 0)
-    )
-
-
 def rounded(size: int, device: torch.device) -> int:
     return -(-size // _CUDA_BLOCK) * _CUDA_BLOCK if device.type == "cuda" else size
 
@@ -81,7 +74,7 @@ def in_channels_last(call: Call) -> Call:
 
 def _widened_operands(call: Call) -> int:
     left, right = call.arguments["left"], call.arguments["right"]
-    if left.element_size() > 2 or not widens_products(left.device):
+    if left.element_size() > 2 or probes.has_wide_matmul(left.device, left.dtype):
         return 0
     small, large = sorted((left, right), key=lambda each: nodes.hint(each.numel()))
     rows, columns = sorted(nodes.hints(large.shape))

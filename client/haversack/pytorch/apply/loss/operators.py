@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from haversack.pytorch.apply.loss import programs
-from haversack.pytorch.model.scratch import WIDENED_BLOCKS, widens_products
+from haversack.pytorch.model.probes import has_wide_matmul
+from haversack.pytorch.model.scratch import WIDENED_BLOCKS
 
 
 @torch.library.custom_op("haversack::after", mutates_args=())
@@ -26,7 +27,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> 
     with torch.autocast(total.device.type, enabled=False):
         if total.dtype is left.dtype:
             total.addmm_(left, right, beta=beta)
-        elif not widens_products(total.device):
+        elif has_wide_matmul(total.device, left.dtype):
             torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
         else:
             if left.numel() < right.numel():
