@@ -83,6 +83,9 @@ LOSSES = {
         flat(m.head(h), y, reduction="none") * (y.flatten() % 3)
     ).mean(),
     "gather": lambda m, h, y: -picked(m.head(h), y).mean(),
+    "shifted gather": lambda m, h, y: (
+        -m.head(h).log_softmax(-1)[:, :-1].gather(-1, y[:, 1:, None].clamp(min=0)).mean()
+    ),
     "classes first": lambda m, h, y: F.cross_entropy(m.head(h).transpose(1, 2), y),
     "autocast": under_autocast,
     "frozen": lambda m, h, y: flat(F.linear(h, m.frozen), y),

@@ -43,9 +43,10 @@ def test_a_hit_needs_no_server_and_is_logged(server, dead_target, caplog):
 
 
 def test_a_graph_that_met_a_fault_is_planned_in_the_next_run(monkeypatch):
-    with monkeypatch.context() as broken, pytest.warns(haversack.HaversackWarning):
+    with monkeypatch.context() as broken:
         broken.delattr("haversack.local.solve_in_process")
-        assert outcome(budget=0.4) == Outcome.NOT_PLANNED
+        with pytest.warns(haversack.HaversackWarning):
+            assert outcome(budget=0.4) == Outcome.NOT_PLANNED
     assert outcome(budget=0.4) == Outcome.SOLVED
 
 

@@ -6,7 +6,17 @@ import pytest
 import torch
 
 import haversack
-from tests.pytorch.losses import LOSSES, PROJECTS_TWICE, Model, batch, flat, step
+from tests.pytorch.losses import (
+    BATCH,
+    LENGTH,
+    LOSSES,
+    PROJECTS_TWICE,
+    VOCABULARY,
+    Model,
+    batch,
+    flat,
+    step,
+)
 from tests.pytorch.steps import BACKENDS, ROUNDING, error
 
 pytestmark = pytest.mark.filterwarnings(
@@ -130,6 +140,44 @@ def test_returned_logits_alone_twice_and_under_anomaly_detection():
     torch.compiler.reset()
     with torch.autograd.detect_anomaly():
         assert_close(chunked(model, batch())[0], step(model, model, batch()))
+
+
+@pytest.mark.slow
+def test_ignored_logits_at_a_batch_of_one_are_zeros_to_a_hook():
+    def loss(model, h, y):
+        logits = model.head(h)[:, :-1].contiguous()  # Its first stride is not the usual one.
+        return flat(logits, y[:, 1:]), logits
+
+    def hooked(loss, _):
+        loss.grad_fn.register_hook(lambda given, _: seen.append(float(given[0].abs().sum())))
+        return loss
+
+    model, inputs, seen = Model(loss), [each[1:2].clone() for each in batch(201)], []
+    found, _ = chunked(model, inputs, total=hooked)
+    assert seen == [0]
+    assert_close(found, step(model, model, inputs, total=lambda loss, _: loss))
+
+
+@pytest.mark.slow
+def test_a_square_tensor_that_is_read_along_both_axes():
+    def loss(_, h, y):
+        link = (y.flatten()[:, None] % 7 - y.flatten() % 5).to(h.dtype).exp() / 1e3
+        rows = h.flatten(0, 1)
+        return torch.nn.functional.cross_entropy(rows @ rows.sin().T, link + link.T)
+
+    model = Model(loss)
+    assert_close(chunked(model, batch())[0], step(model, model, batch()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["weights, smoothing", "shifted gather", "shifted logits"])
+def test_nothing_as_large_as_the_logits_is_left_among_inductors_operators(name, monkeypatch):
+    monkeypatch.setattr("haversack.pytorch.policies.candidates._CHUNKS", (16,))
+    model = Model(LOSSES[name])
+    with haversack.register(peak="min") as registration:
+        found = step(model, torch.compile(model, backend="aot_eager_decomp_partition"), batch())
+    assert registration.plans[0].peak_bytes < 4 * BATCH * LENGTH * VOCABULARY
+    assert_close(found, step(model, model, batch()))
 
 
 def padded_product(left, right):

@@ -9,6 +9,7 @@ programs     a half as something that can run on fake tensors
 inductor     keeps inductor to the planned order
 nodes        what a node computes, and how large it is
 runtime      autograd's state, fake tensors and storages
+hollow       a gradient of zeros that takes no memory
 profiler     the CPU allocator's events
 patching     replaces a function or a setting for a while
 """

@@ -58,19 +58,6 @@ def compiled_node(results: Any) -> Any:
     return next((each for each in made if "CompiledFunction" in each.name()), None)
 
 
-def hollow(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A tensor with no memory behind it. Nothing may read its elements."""
-    reinterpret = vars(torch._C._dynamo.guards)["_reinterpret_tensor"]
-    tensor: torch.Tensor = reinterpret(torch.empty(0, dtype=dtype, device=device), shape, strides)
-    return tensor
-
-
-def reads_every_input() -> bool:
-    """Whether inductor's code is set to copy or inspect inputs that no kernel uses."""
-    settings = torch._inductor.config
-    return bool(uses_cuda_graphs() or settings.nan_asserts or settings.cpp_wrapper)
-
-
 def version_of(tensor: torch.Tensor | None) -> int:
     """It rises with each change in place."""
     return -1 if tensor is None else int(tensor._version)

@@ -35,7 +35,7 @@ class Loop:
         self._builder, self._region, self._has_logits = builder, region, has_logits
         self._outer, self._rows = functools.cache(outer), Rows(builder, region)
         self._whole: dict[object, fx.Node] = {}
-        self._values: dict[fx.Node, fx.Node] = {}
+        self._values: dict[tuple[fx.Node, int | None], fx.Node] = {}
         self._bounds: tuple[Any, Any] = 0, 0
         self._earlier: list[fx.Node] = []
 
@@ -86,9 +86,10 @@ class Loop:
         return builder.write(operators.ADD_PRODUCT, {"total": total}, **given)[0]
 
     def _value(self, node: fx.Node, axis: int | None) -> fx.Node:
-        if node not in self._values:
-            self._values[node] = self._translated(node, axis)
-        return self._values[node]
+        # A square tensor from outside may be read along both of its axes.
+        if (key := (node, self._region.axes.get(node, axis))) not in self._values:
+            self._values[key] = self._translated(*key)
+        return self._values[key]
 
     def _translated(self, node: fx.Node, axis: int | None) -> fx.Node:
         region, kind = self._region, kind_of(node)
@@ -105,7 +106,8 @@ class Loop:
         if axis in (None, dim):
             return self._along(node, dim)
         # Rows that the loss leaves out are computed too, and get no gradient.
-        part = self._value(node.all_input_nodes[name_of(node) == "slice_scatter"], axis)
+        source = node.all_input_nodes[name_of(node) == "slice_scatter"]
+        part = self._operand(source, source, axis)
         if name_of(node) == "slice" or shape_of(node) == shape_of(node.all_input_nodes[1]):
             return part
         mask = self._chunk(self._once("selected", self._rows.selected))
@@ -163,6 +165,8 @@ class Loop:
         shape, key = axes.padded(node, reader), (node, axis, *shape_of(reader))
         if all(size == 1 for dim, size in enumerate(shape) if dim != axis):
             return self._once(key, lambda: self._builder.reshape(self._outer(node), [1, -1]))
+        if axis is not None and _sums_columns(self._region, node, reader, axis):
+            return self._value(node, None)
         if axis is None or shape[axis] == 1:
             return self._chunk(
                 self._once(key, lambda: self._rows.column(self._outer(node), reader, axis))
@@ -170,7 +174,7 @@ class Loop:
         own = axis - len(shape) + len(shape_of(node))
         if shape != shape_of(reader):
             raise UnsupportedError(node.name)
-        if _works_by_row(node, own):
+        if _works_by_row(self._region, node, own):
             return self._value(node, own)
         return self._chunk(self._once(key, lambda: self._rows.matrix(self._outer(node), own)))
 
@@ -197,9 +201,22 @@ class Loop:
         return self._whole[key]
 
 
-def _works_by_row(node: fx.Node, axis: int) -> bool:
+def _sums_columns(region: Region, node: fx.Node, reader: fx.Node, axis: int) -> bool:
+    """Whether it reduces a tensor like its reader to one value for each row."""
+    if kind_of(node) is not Kind.REDUCTION or axes.dims_of(node) != [axis]:
+        return False
+    source = first_operand(node)
+    keeps_axes = len(shape_of(node)) == len(shape_of(source))
+    return (
+        keeps_axes and shape_of(source) == shape_of(reader) and _works_by_row(region, source, axis)
+    )
+
+
+def _works_by_row(region: Region, node: fx.Node, axis: int) -> bool:
     """For a tensor as large as the logits that does not come from them, such as one-hot labels."""
     kind = kind_of(node)
+    if region.is_selection_undone(node, axis):
+        return True
     if kind in (Kind.RESHAPE, Kind.PERMUTE):
         try:
             axes.before_view(node, axis)

@@ -10,7 +10,7 @@ from torch import fx
 
 from haversack.pytorch.apply.loss import axes
 from haversack.pytorch.apply.loss.axes import Kind, dims_of, first_operand, kind_of, name_of
-from haversack.pytorch.apply.loss.builder import UnsupportedError, descendants, shape_of
+from haversack.pytorch.apply.loss.builder import UnsupportedError, descendants, shape_of, value_of
 from haversack.pytorch.compat import nodes
 from haversack.pytorch.compat.partition import Joint
 from haversack.pytorch.model.calls import Call
@@ -170,6 +170,14 @@ class Region:
             if self.axes[node] is None and not is_needed:
                 del self.axes[node]
 
+    def is_selection_undone(self, node: fx.Node, axis: int) -> bool:
+        """Whether a node outside puts the selected rows back among zeros."""
+        if self.selection is None or kind_of(node) is not Kind.ALONG:
+            return False
+        is_scatter = name_of(node) == "slice_scatter" and is_zero(first_operand(node))
+        is_alike = axis == self.axes[self.selection]
+        return is_scatter and is_alike and _cut(node) == _cut(self.selection)
+
     def size_readers(self) -> Iterator[fx.Node]:
         return (u for node in self.axes for u in node.users if "sym_" in name_of(u))
 
@@ -186,8 +194,11 @@ def is_zero(value: Any) -> bool:
     return (is_copy or kind_of(value) is Kind.RESHAPE) and is_zero(value.args[0])
 
 
-def _cut(node: fx.Node) -> tuple[object, ...]:
-    """The shape that a slice is taken from, and the places that it keeps."""
-    shape, [dim], given = shape_of(first_operand(node)), dims_of(node), Call.at(node).arguments
-    bounds = (given[name] and nodes.hint(given[name]) for name in ("start", "end", "step"))
-    return shape, dim, range(shape[dim])[slice(*bounds)]
+def _cut(node: fx.Node) -> tuple[str, ...]:
+    """A slice's shapes, start and step. As text, since sizes that are equal now may differ."""
+    part = node.all_input_nodes[1] if name_of(node) == "slice_scatter" else node
+    given, shapes = (
+        Call.at(node).arguments,
+        (value_of(n).shape for n in (first_operand(node), part)),
+    )
+    return (*map(str, shapes), str(given["start"]).replace("None", "0"), str(given["step"]))

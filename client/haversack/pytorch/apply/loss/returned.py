@@ -21,14 +21,14 @@ from haversack.pytorch.apply.loss.builder import Builder, descendants, is_pure, 
 from haversack.pytorch.apply.loss.linearity import is_linear
 from haversack.pytorch.apply.loss.region import Region
 from haversack.pytorch.apply.loss.simplify import widened
-from haversack.pytorch.compat import nodes, runtime
+from haversack.pytorch.compat import hollow, nodes
 from haversack.pytorch.model.pins import HOLLOW, is_view
 
 
 def separate(builder: Builder, region: Region) -> fx.Node | None:
     """Returns the incoming gradient that may now be hollow, or None if nothing was changed."""
     joint, tangent = builder.joint, _tangent(builder, region)
-    if tangent is None or runtime.reads_every_input():
+    if tangent is None or not hollow.is_safe():
         return None
     tangents = [n for n in joint.backward if n.op == "placeholder" and n not in joint.inputs]
     reached = descendants(joint.graph, [tangent])
@@ -71,7 +71,7 @@ def _tangent(builder: Builder, region: Region) -> fx.Node | None:
         return None
     tangents = (node for node in builder.joint.backward if node.op == "placeholder")
     found = (node for node in tangents if nodes.result_of(builder.graph, node) is logits)
-    return next(found, None) if value_of(logits).is_contiguous() else None
+    return next(found, None)
 
 
 def _add_later(
@@ -145,20 +145,16 @@ class IgnorableLogits(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, count: int, if_used: Callable[[], None], *results: Tensor) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.layouts = [(t.shape, t.stride(), t.dtype, t.device) for t in results[:count]]
+        ctx.layouts = [(t.shape, t.dtype, t.device) for t in results[:count]]
         ctx.if_used = if_used
         return tuple(each.detach() for each in results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        # In these modes autograd reads every gradient, so it must make its zeros.
-        is_read = (
-            torch.compiler.is_compiling() or torch.is_anomaly_enabled() or torch.is_grad_enabled()
-        )
         passed = list(gradients)
-        for place, layout in enumerate(() if is_read else ctx.layouts):
+        for place, layout in enumerate(ctx.layouts):
             if passed[place] is None:
-                passed[place] = runtime.hollow(*layout)
-            else:
+                passed[place] = hollow.zeros(*layout)
+            elif not torch.compiler.is_compiling():  # Compiled autograd traces this.
                 ctx.if_used()
         return None, None, *passed
