@@ -23,7 +23,7 @@ _FIRST_BATCH = 8
 
 
 def largest(name: str, way: str) -> int:
-    """On the line through the peaks at a small batch, and at one near the answer."""
+    """On the line through the peaks at a small batch, and at the one that they suggest."""
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     weights = list(dry.place(lambda: JOBS[name](1)).parameters())
     # AdamW keeps two moments of each weight that is trained.
