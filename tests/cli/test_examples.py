@@ -39,7 +39,7 @@ def test_two_ranks_train_alike_and_write_one_recording(strategy, limit, tmp_path
     done = two_ranks(strategy, *RUN, limit, f"--record={tmp_path}", remote)
     # Both strategies average the same gradients, so one reference serves.
     assert losses(done) == pytest.approx(losses(two_ranks("ddp")), abs=2e-6)
-    assert len(re.findall(r"recomputes [1-9]\d%, solved by", done.stderr)) == 2
+    assert len(re.findall(r"recomputes [1-9]\d%, .*solved by", done.stderr)) == 2
     assert all(f"rank {rank}: planned 1 graph" in done.stderr for rank in (0, 1))
     assert len(list(tmp_path.iterdir())) == 1
 
@@ -49,7 +49,7 @@ def test_a_hugging_face_trainer_trains_alike(remote, tmp_path):
     done = succeed(*RUN, "--peak=min", f"--record={tmp_path}", remote, *job)
     assert '"model.layers.0.mlp.up_proj"' in next(tmp_path.iterdir()).read_text()
     assert losses(done) == pytest.approx(losses(succeed(*job)), abs=2e-6)
-    assert re.search(r"recomputes [1-9]\d%, solved by", done.stderr)
+    assert re.search(r"recomputes [1-9]\d%, .*solved by", done.stderr)
 
 
 def test_a_pretrained_model_is_fine_tuned_within_its_peak(remote):

@@ -75,16 +75,16 @@ def test_the_switch_is_true_or_false():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:graph .* (may pass its peak|could not be enforced)")
 @pytest.mark.parametrize("way", ["by hand", "linear_cross_entropy", "auto_chunker"])
-def test_a_loss_that_is_in_chunks_already_is_not_made_worse(way, monkeypatch):
+def test_a_loss_that_is_in_chunks_already_is_not_made_worse(way):
     loss, backend = {"by hand": by_hand, "linear_cross_entropy": fused}.get(way), "aot_eager"
     if way != "by hand" and not hasattr(nn, "LinearCrossEntropyOptions"):
         pytest.skip("this torch has neither")
+    options = {}
     if way == "auto_chunker":
-        monkeypatch.setattr("torch._inductor.config.auto_chunker.enable", True)
-        backend = "inductor"
-    unplanned = measured(*job(loss), backend).peak_bytes
+        backend, options = "inductor", {"options": {"auto_chunker.enable": True}}
+    unplanned = measured(*job(loss), backend, **options).peak_bytes
     with haversack.register(peak="min") as registration:
-        assert measured(*job(loss), backend).peak_bytes <= unplanned
+        assert measured(*job(loss), backend, **options).peak_bytes <= unplanned
     assert registration.plans[0].loss_chunks == 0
 
 
@@ -115,7 +115,7 @@ def test_a_recording_shows_the_choice(tmp_path):
 
 @pytest.mark.slow
 def test_the_trainer_on_a_pretrained_language_model_in_half_the_memory(tmp_path):
-    plain, planned, share = at_55_percent_of_its_own(tmp_path, "aot_eager", "3")
+    plain, planned, share = at_55_percent_of_its_own(tmp_path, "aot_eager", "5")
     assert share <= 0.55
     assert planned.of("loss") == pytest.approx(plain.of("loss"), rel=1e-4)
     assert "chunks" in planned.log.partition("step settled")[2].splitlines()[0]

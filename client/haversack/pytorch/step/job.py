@@ -76,10 +76,12 @@ class Job:
         """Before the job's first graph runs: whether even this much is over the limit."""
         if (census := self._census) and not self.is_remembered:
             resident, self._census = self._coming_bytes(census), None
-            own = max(option.held.forward, option.held.backward)
+            logits = sum(graph.returned_bytes for graph in self.profile.graphs.values())
+            # Its chunks suit a job that keeps the logits. More may lower the forward pass.
+            forward = logits if logits and option.loss_chunks else option.held.forward
+            own = max(forward, option.held.backward)
             if resident + max(own, census.gradient_bytes) > self.limit:
                 text = out_of_reach(self.limit, resident, max(census.gradient_bytes - own, 0), own)
-                logits = sum(graph.returned_bytes for graph in self.profile.graphs.values())
                 self._fail(text + about_logits(logits))
 
     def leanest(self, key: str, extent: int) -> Order:
