@@ -67,6 +67,18 @@ def test_it_stays_whole_with_ample_memory_or_when_turned_off(settings):
     assert registration.plans[0].loss_chunks == 0
 
 
+@pytest.mark.slow
+def test_a_cpu_recomputes_a_little_rather_than_multiply_in_float32():
+    def in_bfloat16():
+        model, x = job()
+        return model.bfloat16(), x.bfloat16()
+
+    with haversack.register(peak="97%") as registration:
+        measured(*in_bfloat16(), "inductor")
+    [plan] = registration.plans
+    assert (plan.fits, plan.loss_chunks) == (True, 0)
+
+
 def test_the_switch_is_true_or_false():
     with pytest.raises(TypeError, match="chunk_loss is True or False"):
         haversack.register(peak="min", chunk_loss="no")

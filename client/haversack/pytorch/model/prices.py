@@ -44,6 +44,8 @@ class Prices:
         operands = call.operands
         if call.name == "add_product":  # It sums in a wider type than it multiplies in.
             operands = [call.arguments["left"]]
+            if self is _CPU and operands[0].element_size() == 2:
+                return self.single_gflops // _WIDENING
         largest = max(operands, key=lambda each: nodes.hint(each.numel()), default=None)
         width = 4 if largest is None else largest.element_size()
         if width <= 2:
@@ -60,3 +62,5 @@ _H100 = Prices(660_000, 330_000, 45_000, 3_000)
 _B200 = Prices(1_500_000, 750_000, 50_000, 7_200)
 # For one core. Ranks on different processors must agree, so no instruction set is looked for.
 _CPU = Prices(50, 50, 50, 5)
+# A CPU multiplies in the type that it sums in. Where 16-bit types are worth using, they are faster.
+_WIDENING = 2

@@ -60,8 +60,12 @@ class Loop:
                 [total] = parts[result]
                 is_sum = name_of(result) == "sum"
                 return builder.reshape(total, value_of(result).shape) if is_sum else total
-            whole = builder.call(aten.cat.default, parts[result])
-            return whole if result in region.row_products else self._rows.shaped_as(whole, result)
+            if result in region.row_products:
+                return builder.call(aten.cat.default, parts[result])
+            # Otherwise the last chunk's logits would be kept for the kernel that sums the loss.
+            last = builder.call(operators.AFTER, parts[result][-1], [])
+            whole = builder.call(aten.cat.default, [*parts[result][:-1], last])
+            return self._rows.shaped_as(whole, result)
 
         return {result: joined(result) for result in results}
 
@@ -168,7 +172,7 @@ class Loop:
         if axis is not None and _sums_columns(self._region, node, reader, axis):
             return self._value(node, None)
         if axis is None or shape[axis] == 1:
-            return self._chunk(
+            return self._copied(
                 self._once(key, lambda: self._rows.column(self._outer(node), reader, axis))
             )
         own = axis - len(shape) + len(shape_of(node))
@@ -181,6 +185,12 @@ class Loop:
     def _after_the_last(self, rows: fx.Node) -> fx.Node:
         """Otherwise inductor would compute all the chunks side by side."""
         return self._builder.call(operators.AFTER, rows, self._earlier)
+
+    def _copied(self, column: fx.Node) -> fx.Node:
+        """Otherwise inductor would shift labels in its inner loops, in a kernel for each chunk."""
+        if (key := (column, None)) not in self._values:
+            self._values[key] = self._builder.call(operators.AFTER, self._chunk(column), [])
+        return self._values[key]
 
     def _chunk(self, matrix: fx.Node, dim: int = 0) -> fx.Node:
         if shape_of(matrix)[dim] != self._region.rows:
