@@ -224,3 +224,11 @@ def test_a_graph_that_does_not_match_is_left_as_it_is(change):
         found = step(model, torch.compile(model, backend="aot_eager"), batch())
     assert registration.plans[0].loss_chunks == 0
     assert_close(found, step(model, model, batch()))
+
+
+@pytest.mark.slow
+def test_returned_logits_under_compiled_autograd():
+    model = Model(LOSSES["returned"])
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        found, _ = chunked(model, batch())
+    assert_close(found, step(model, model, batch()))
