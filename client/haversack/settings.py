@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from haversack._version import __version__
 from haversack.peak import Peak
 from haversack.planning import Planner
+from haversack.release import release
 from haversack.remote.credentials import TLS, Token
 from haversack.step.limit import Memory
 from haversack_solver import REVISION
@@ -80,7 +80,7 @@ class Settings:
 
     def cache_key(self) -> str:
         """Whatever may change a plan, and so not the address. PyTorch adds the budget itself."""
-        key = f"haversack {__version__}, revision {REVISION}, effort {self.effort}"
+        key = f"{release()}, revision {REVISION}, effort {self.effort}"
         if self.peak is not None:
             # A job that is to raise must not be served a plan that missed its peak.
             key += f", {self.peak}, on error {self.on_error}"

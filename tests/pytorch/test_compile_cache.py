@@ -11,6 +11,7 @@ from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 
 import haversack
 from haversack.pytorch import Outcome
+from haversack.release import release
 from tests.pytorch import losses
 from tests.pytorch.steps import Apply, gradients, mlp
 
@@ -63,6 +64,16 @@ def test_a_loss_in_chunks_comes_from_the_cache_as_it_was(name):
     assert (second.outcome, second.plan) == (Outcome.CACHED, first.plan)
     assert first.plan.loss_chunks
     assert all(map(torch.equal, found, expected))
+
+
+def test_other_code_with_the_same_version_plans_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("haversack.release.__file__", tmp_path / "release.py")
+    monkeypatch.setattr("haversack.settings.release", release.__wrapped__)
+    outcomes = []
+    for source in ("old", "old", "new"):
+        (tmp_path / "module.py").write_text(source)
+        outcomes.append(outcome(peak="min"))
+    assert outcomes == [Outcome.SOLVED, Outcome.CACHED, Outcome.SOLVED]
 
 
 def test_the_budget_the_effort_and_the_revision_are_in_the_key(monkeypatch):

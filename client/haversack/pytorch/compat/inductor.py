@@ -23,9 +23,9 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 
-from haversack._version import __version__
 from haversack.pytorch.compat import nodes
 from haversack.pytorch.compat.patching import replaced
+from haversack.release import release
 
 # What one fusion may hold early, as a share of the activations and gradients that cross the graph.
 _SLACK = 0.04
@@ -56,7 +56,7 @@ class Changes:
             settings["layout_optimization"] = self._channels_last
             settings["force_layout_optimization"] = self._channels_last
         # Inductor's cache sees its settings, but not its functions.
-        tag = f"{torch.compiler.config.cache_key_tag} haversack {__version__}"
+        tag = f"{torch.compiler.config.cache_key_tag} {release()}"
         with (
             config.patch(settings),
             torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
