@@ -1,6 +1,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: setup test test-slow lint stubs check-stubs test-protobuf-versions fuzz fuzz-models load-test
 
@@ -12,10 +13,10 @@ setup: .venv/ready
 	touch $@
 
 test: setup
-	$(BIN)/pytest -m "not slow" --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -m "not slow" $(IN_PARALLEL)
 
 test-slow: setup
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow $(IN_PARALLEL)
 
 fuzz: setup
 	FUZZ_ROUNDS=60000 FUZZ_SEED=$$(date +%s) $(BIN)/pytest -s --timeout=0 tests/server/test_fuzz.py

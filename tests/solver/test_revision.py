@@ -11,7 +11,7 @@ from tests.instances import cases
 from tests.solver import sweep
 from tests.solver.oracle import FAMILIES, generate, solved
 
-DIGESTS = {1: "f4eb7a48e8d80fb7", 2: "656ce1ccfc06200d"}
+DIGESTS = {1: "f4eb7a48e8d80fb7", 2: "872f9eb1ec92cfb5"}
 FULL_SIZE_DIGESTS = {2: "1685fc10bb1f6512"}
 """Add a line for each revision. Never change one that has been released."""
 

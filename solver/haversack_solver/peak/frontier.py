@@ -27,12 +27,8 @@ def solve(problem: FrontierProblem, workspace: Workspace) -> Frontier:
     started = time.perf_counter()
     with workspace.scope():
         planner = Planner(problem.graph, problem.effort, workspace)
-        found = [*_by_peak(planner)]
-        # The plans that are furthest from their bounds get a solve of their own.
-        doubtful = sorted(found[2:], key=lambda plan: Fraction(plan.lower_bound, plan.cost or 1))
-        for plan in doubtful[: PARAMS.frontier_retries]:
-            found.append(planner.plan(plan.peak_bytes, [], planner.effort))
-        found += _by_saving(planner)
+        found = [*_by_peak(planner), *_by_saving(planner)]
+        _retry(planner, found)
         floor = planner.leanest(0).lower_bound
         stats = Stats(FRONTIER, time.perf_counter() - started, workspace.peak_bytes)
         points = []
@@ -53,6 +49,32 @@ def _by_peak(planner: Planner) -> Iterator[Found]:
     for limit in reversed(limits_between(lowest.peak_bytes, highest, PARAMS.frontier_peaks)):
         if (limit := min(limit, previous.peak_bytes - 1)) > lowest.peak_bytes:
             yield (previous := planner.plan(limit, [lowest.marks, previous.marks], effort))
+
+
+def _retry(planner: Planner, found: list[Found]) -> None:
+    """Of the plans that are cheapest for their peak, those furthest from their bounds are redone.
+
+    A plan that saves least has no bound for its peak yet, and so comes first.
+    """
+    done, doubtful = {found[0].peak_bytes}, PARAMS.frontier_retries
+    for _ in range(PARAMS.frontier_savings + doubtful):
+        plans = [
+            plan
+            for plan in found
+            if plan.peak_bytes not in done
+            and plan.cost > plan.lower_bound + plan.lower_bound // PARAMS.open_gap
+            and all(plan.cost <= o.cost for o in found if o.peak_bytes <= plan.peak_bytes)
+        ]
+        worst = min(plans, key=lambda plan: Fraction(plan.lower_bound, plan.cost), default=None)
+        if worst is None or (worst.lower_bound and not doubtful):
+            return
+        done.add(limit := worst.peak_bytes)
+        if worst.lower_bound:
+            doubtful -= 1
+            found.append(planner.plan(limit, [], planner.effort))
+        else:
+            effort = planner.effort * PARAMS.frontier_share // 100
+            found.append(planner.plan(limit, [worst.marks], effort))
 
 
 def _by_saving(planner: Planner) -> list[Found]:

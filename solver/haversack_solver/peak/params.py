@@ -21,7 +21,7 @@ class Params:
     branching_share: int = 25
     lowering_share: int = 100
     after_lowering_share: int = 60
-    frontier_share: int = 55
+    frontier_share: int = 45
     """For each point."""
 
     closed_gap: int = 300
@@ -59,7 +59,7 @@ class Params:
     cheapening: tuple[tuple[int, int], ...] = ((50, 6), (200, 6), (100, 6), (16, 6))
 
     frontier_peaks: int = 13
-    frontier_retries: int = 2
+    frontier_retries: int = 3
     frontier_savings: int = 12
 
     def default_work(self, choices: int) -> int:

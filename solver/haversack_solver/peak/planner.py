@@ -39,7 +39,7 @@ class Found:
 def bytes_needed(graph: Graph) -> int:
     """For the search, the bound, the plans kept, and the plain simulation that checks them."""
     plans = (
-        PARAMS.frontier_peaks + PARAMS.frontier_savings + PARAMS.crossings
+        PARAMS.frontier_peaks + 2 * PARAMS.frontier_savings + PARAMS.crossings
     ) * graph.forward_tensors
     simulation = 400 * (graph.operations + len(graph.sizes)) + 80 * len(graph.readers)
     return state.bytes_needed(graph) + cuts.bytes_needed(graph) + 12 * plans + simulation

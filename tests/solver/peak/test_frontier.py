@@ -4,8 +4,9 @@ import itertools
 
 import pytest
 
-from haversack_solver.peak import frontier
-from haversack_solver.peak.problem import FrontierProblem, Graph
+from benchmarks.planner.graphs import full_size
+from haversack_solver.peak import frontier, solver
+from haversack_solver.peak.problem import FrontierProblem, Graph, GraphProblem
 from haversack_solver.workspace import Workspace
 from tests.solver.peak.graphs import every_timeline, priced_graph, random_graph
 
@@ -32,6 +33,16 @@ def test_it_reaches_the_best_of_each_axis_and_its_bounds_hold(make, seed):
         assert not all(a <= b for a, b in zip(one, other, strict=True))
     for point in points:
         assert point.lower_bound <= min(cost for peak, cost, _ in plans if peak <= point.peak_bytes)
+
+
+@pytest.mark.slow
+def test_the_cheapest_point_for_a_peak_is_about_as_good_as_a_solve_of_its_own():
+    graph = full_size("unet")
+    points = points_of(graph)
+    least = itertools.accumulate((point.cost for point in points), min)
+    for point, cost in zip(points, least, strict=True):
+        own = solver.solve(GraphProblem.of(graph, point.peak_bytes), Workspace())
+        assert cost < point.cost or cost <= 1.02 * own.cost
 
 
 def test_an_empty_graph_has_one_point():
