@@ -24,7 +24,9 @@ class Step:
 
     def recomputed_share(self, plain: Step) -> float:
         """Of the forward pass's flops, given a step that recomputes none of them."""
-        return (self.backward_flops - plain.backward_flops) / plain.forward_flops
+        # A loss in chunks moves some of the backward pass's work into the forward pass.
+        total, least = (step.forward_flops + step.backward_flops for step in (self, plain))
+        return (total - least) / plain.forward_flops
 
 
 def measure_step(forward: Callable[[], Tensor]) -> Step:
@@ -58,7 +60,7 @@ def _total_flops(events: Iterable[Any]) -> int:
 
 def _flops(event: Any) -> int:
     match event.name().removeprefix("aten::"), event.shapes():
-        case ("mm" | "bmm", [left, right, *_]) | ("addmm", [_, left, right, *_]):
+        case ("mm" | "bmm", [left, right, *_]) | ("addmm" | "addmm_", [_, left, right, *_]):
             return int(2 * math.prod(left) * right[-1])
         case "_scaled_dot_product_flash_attention_for_cpu", [query, key, *_]:
             return int(4 * math.prod(query) * key[-2])

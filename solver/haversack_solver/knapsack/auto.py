@@ -74,11 +74,13 @@ def warm_up() -> None:
     search.pair()
     trail.collect(np.zeros(1, STATE), np.zeros(2, trail.NODE), 2, workspace)
     # No reduction settles this one.
-    kinds, goal = start(np.array([(2, 4, 0), (3, 5, 1), (4, 6, 2)], ITEM), 6, workspace)
+    items = np.array([(2, 4, 0), (3, 5, 1), (4, 6, 2)], ITEM)
+    kinds, goal = start(items.copy(), 6, workspace)
     table = dense.table_for(kinds, goal, 1)
     assert table is not None
     cases = [Case(int(goal["bound"]), fee=1, copies=2)]
     charged.is_noisy(kinds)
-    charged.solve(kinds, goal, cases, plenty, plenty, workspace)
+    # It proves the problem that it is given, and the other stages would then do nothing.
+    charged.solve(*start(items, 6, workspace), cases, plenty, plenty, workspace)
     probe(kinds, goal, int(goal["target"]), plenty, plenty, workspace)
     dense.finish(kinds, goal, table, workspace)
