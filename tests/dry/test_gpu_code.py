@@ -84,7 +84,7 @@ def double(source, target, count, BLOCK: tl.constexpr):
     tl.store(target + places, 2 * tl.load(source + places, places < count), places < count)
 
 
-register_flop_formula(double)(lambda **arguments: 10**6 * arguments["count"])
+register_flop_formula(double)(lambda kwargs, **_: 10**6 * kwargs["source"].numel())
 
 
 class Doubled(torch.autograd.Function):

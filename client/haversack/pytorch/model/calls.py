@@ -47,6 +47,8 @@ class Call:
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     result: Any
+    launch: Mapping[str, Any] | None = None
+    """A Triton kernel's wrapper's arguments, which are what PyTorch gives to its flop formula."""
 
     @classmethod
     def of(cls, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Call:
@@ -57,7 +59,7 @@ class Call:
                     return cls(inner, args[position + 1 :], kwargs, result)
             if "kernel_idx" in kwargs:
                 kernel = nodes.triton_kernel(kwargs["kernel_idx"])
-                return cls(kernel, (), kwargs["kwargs"], result)
+                return cls(kernel, (), kwargs["kwargs"], result, kwargs)
         return cls(operator, args, kwargs, result)
 
     @classmethod
@@ -137,7 +139,7 @@ class Call:
                 return value.new_empty(nodes.hints(value.shape))
             return nodes.hint(value) if isinstance(value, torch.SymInt) else value
 
-        given = self.args, self._own_kwargs(), self.result
+        given = self.args, dict(self.launch or self._own_kwargs()), self.result
         args, kwargs, result = nodes.tree_map(concrete, given)
         return int(self.formula(*args, **kwargs, out_val=result))
 
