@@ -81,7 +81,9 @@ def main():
     parser.add_argument("kinds", nargs="*")
     parser.add_argument("--backend", default="aot_eager")
     parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--turns", nargs=2, help="a pipe to wait on before a step, and one to wake")
     options = parser.parse_args()
+    pipes = [os.open(path, os.O_RDWR) for path in options.turns or ()]
     kinds, rank = options.kinds, int(os.environ.get("RANK", 0))
     take_peak = ctypes.CDLL(None).meter_take_peak
     take_peak.restype = ctypes.c_long
@@ -92,6 +94,8 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     generator = torch.Generator().manual_seed(rank)
     for step in range(options.steps):
+        if pipes:
+            os.read(pipes[0], 1)
         started = time.thread_time()
         length = LENGTHS[step % len(LENGTHS)] if "lengths" in kinds else LENGTH - 16 * rank
         for _ in range(3 if "accumulate" in kinds else 1):
@@ -108,6 +112,8 @@ def main():
             "seconds": time.thread_time() - started,
         }
         print(json.dumps({"rank": rank, "length": length} | figures) + "\n", end="", flush=True)
+        if pipes:
+            os.write(pipes[1], b".")
     if dist.is_initialized():
         dist.destroy_process_group()
 
