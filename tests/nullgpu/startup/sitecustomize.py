@@ -1,0 +1,18 @@
+"""Switches off what the null runtime cannot answer for, before the script starts."""
+
+import os
+import sys
+import types
+
+# `haversack run` only replaces itself by the script, so it is spared the import of torch.
+if sys.orig_argv[1:3] != ["-m", "haversack"]:
+    import torch
+
+    torch.backends.cudnn.enabled = False
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    if os.environ.get("NULLGPU_QUICK"):
+        from torch._inductor import async_compile, config
+
+        kernel = types.SimpleNamespace(run=lambda *_, **__: None)
+        async_compile.AsyncCompile.triton = lambda *_, **__: kernel
+        config.shape_padding, config.compile_threads = False, 1
