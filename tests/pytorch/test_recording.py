@@ -13,8 +13,8 @@ from torch._functorch.aot_autograd import make_boxed_func
 
 import haversack
 from examples.reference_model import build
-from haversack import recording
 from haversack.pytorch import Outcome
+from haversack.recordings import recording
 from tests.cli.command import UNDER_BUDGET, parsed
 from tests.pytorch.steps import TINY, gradients, mlp, pins_may_exceed_budget
 

@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 from haversack.cli.source import Source
-from haversack.recording import Recording, parse_knapsack
+from haversack.recordings.recording import Recording, parse_knapsack
 from haversack_solver.errors import InvalidProblem
 
 _RUNTIMES = "Knapsack Input Runtimes"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from haversack.cli import output
 from haversack.cli.source import Source, format_number
-from haversack.recording import RecordedGraph
+from haversack.recordings.recording import RecordedGraph
 from haversack.sizes import format_size
 from haversack_solver.knapsack.plan import Plan
 from haversack_solver.peak.timeline import Timeline

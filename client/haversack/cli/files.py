@@ -12,11 +12,11 @@ from typing import Any
 import charset_normalizer
 import click
 
-from haversack import recording
 from haversack.cli import artifact, spreadsheet
 from haversack.cli.output import printable
 from haversack.cli.source import Source
-from haversack.recording import MAX_FILE_BYTES, Recording
+from haversack.recordings import recording
+from haversack.recordings.recording import MAX_FILE_BYTES, Recording
 from haversack.sizes import format_size
 from haversack_solver.errors import InvalidProblem, LimitExceeded
 from haversack_solver.knapsack.problem import MAX_TOTAL

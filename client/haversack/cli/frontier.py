@@ -10,7 +10,7 @@ import click
 from haversack.cli import output
 from haversack.cli.solver import Solver
 from haversack.cli.source import Source
-from haversack.recorded import RecordedPlanner
+from haversack.recordings.recorded import RecordedPlanner
 from haversack.sizes import format_size, parse_size
 from haversack_solver.peak.plan import DEFAULT
 

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from haversack.cli.frontier import Point
 from haversack.cli.output import percent, printable
 from haversack.cli.source import Source
-from haversack.recording import RecordedGraph
+from haversack.recordings.recording import RecordedGraph
 from haversack.sizes import format_size, parse_size
 from haversack.step.sharing import Sharing
 from haversack_solver.peak.timeline import Timeline

@@ -3,8 +3,8 @@
 from functools import cached_property
 
 from haversack.planning import IN_PROCESS, Planner
-from haversack.recorded import RecordedPlanner
-from haversack.recording import RecordedKnapsack, Recording
+from haversack.recordings.recorded import RecordedPlanner
+from haversack.recordings.recording import RecordedKnapsack, Recording
 from haversack.wire.rpc import PlanT, ProblemT, Rpc
 from haversack_solver.knapsack.plan import Plan
 from haversack_solver.knapsack.problem import Problem

@@ -7,7 +7,7 @@ from decimal import Decimal
 from fractions import Fraction
 from functools import cached_property
 
-from haversack.recording import RecordedKnapsack, Recording
+from haversack.recordings.recording import RecordedKnapsack, Recording
 from haversack.sizes import format_size, parse_size
 
 _FORMS = "give a number in the file's units, a size like 20GiB, or a percentage like 30%"

@@ -7,10 +7,10 @@ import click
 from haversack.cli import frontier, output
 from haversack.cli.frontier import Point
 from haversack.planning import Planner
+from haversack.recordings import steps as profiles
 from haversack.sizes import format_size
-from haversack.step import profile as profiles
 from haversack.step.limit import Memory
-from haversack.step.profile import Profile
+from haversack.step.profile import Pass, Profile
 from haversack.step.report import shortfall
 from haversack.step.sharing import Sharing
 from haversack.wire.step import ALLOCATE
@@ -37,7 +37,7 @@ class Step:
     def within(self, limit: int) -> Sharing:
         return self._best(self.profile, self.unplanned.seen, limit)
 
-    def _best(self, profile: Profile, seen: profiles.Pass, limit: int) -> Sharing:
+    def _best(self, profile: Profile, seen: Pass, limit: int) -> Sharing:
         return Sharing.best(
             profile, seen, limit, lambda p: self._planner.ask(ALLOCATE, p)[0], profile.graphs
         )

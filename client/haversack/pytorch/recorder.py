@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from torch import fx
 
-from haversack import recording
 from haversack._version import __version__
 from haversack.errors import warn
 from haversack.pytorch.compat import nodes
@@ -17,7 +16,8 @@ from haversack.pytorch.policies.budget import BudgetPolicy
 from haversack.pytorch.policies.candidates import Candidates
 from haversack.pytorch.policies.peak import PeakPolicy
 from haversack.pytorch.report import GraphReport
-from haversack.recording import RecordedGraph, RecordedKnapsack, Recording
+from haversack.recordings import recording
+from haversack.recordings.recording import RecordedGraph, RecordedKnapsack, Recording
 from haversack.settings import Settings
 from haversack_solver import REVISION
 from haversack_solver.knapsack.plan import Plan

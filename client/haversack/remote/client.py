@@ -6,8 +6,8 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 
 from haversack.peak import Peak
-from haversack.recorded import RecordedPlanner
-from haversack.recording import load
+from haversack.recordings.recorded import RecordedPlanner
+from haversack.recordings.recording import load
 from haversack.remote.connection import Connection, resolve_timeout
 from haversack.remote.credentials import TLS, Token
 from haversack.wire.knapsack import SOLVE

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from haversack.forms import about_logits, in_words
+from haversack.recordings.forms import about_logits, in_words
 from haversack.sizes import format_size
 from haversack.step.sharing import Sharing
 

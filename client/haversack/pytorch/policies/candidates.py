@@ -9,7 +9,6 @@ from functools import cached_property
 import numpy as np
 from torch import fx
 
-from haversack.forms import Form
 from haversack.pytorch.apply import buffers, edits
 from haversack.pytorch.apply.check import check
 from haversack.pytorch.apply.loss.builder import UnsupportedError
@@ -20,6 +19,7 @@ from haversack.pytorch.compat.partition import Choose, Joint, Partition
 from haversack.pytorch.model import trifles
 from haversack.pytorch.model.corrections import Schedule
 from haversack.pytorch.model.description import Backend, Description, describe
+from haversack.recordings.forms import Form
 from haversack_solver.columns import Column
 from haversack_solver.peak.problem import GraphProblem
 from haversack_solver.peak.timeline import Timeline, simulate

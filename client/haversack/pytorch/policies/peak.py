@@ -9,7 +9,6 @@ from functools import cached_property
 
 from torch import fx
 
-from haversack.forms import Offer, about_logits, ranked
 from haversack.peak import certainty
 from haversack.planning import IN_PROCESS, Planner
 from haversack.pytorch.compat.compilation import Compilation
@@ -18,6 +17,7 @@ from haversack.pytorch.model.corrections import corrected
 from haversack.pytorch.policies import Choice, advice
 from haversack.pytorch.policies.candidates import Candidate, Candidates, applied
 from haversack.pytorch.report import GraphReport, Outcome
+from haversack.recordings.forms import Offer, about_logits, ranked
 from haversack.settings import Settings
 from haversack.sizes import format_size
 from haversack_solver.errors import Error, LimitExceeded

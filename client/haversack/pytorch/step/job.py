@@ -12,7 +12,6 @@ from pathlib import Path
 import torch
 
 from haversack.errors import warn
-from haversack.forms import about_logits
 from haversack.planning import Planner
 from haversack.pytorch.compat import runtime
 from haversack.pytorch.compat.backends import Source
@@ -21,9 +20,10 @@ from haversack.pytorch.step.census import Census
 from haversack.pytorch.step.meters import meter_for
 from haversack.pytorch.step.passes import Observation
 from haversack.pytorch.step.schedules import Schedule, Schedules
+from haversack.recordings import steps as profiles
+from haversack.recordings.forms import about_logits
 from haversack.settings import Settings
 from haversack.sizes import format_size
-from haversack.step import profile as profiles
 from haversack.step.profile import Bytes, Option, Order, Profile
 from haversack.step.report import StepReport, out_of_reach, shortfall
 from haversack.step.sharing import Sharing

@@ -6,8 +6,8 @@ from typing import Protocol
 import numpy as np
 
 from haversack.errors import RevisionMismatch
-from haversack.forms import Offer, ranked
-from haversack.recording import RecordedGraph, Recording
+from haversack.recordings.forms import Offer, ranked
+from haversack.recordings.recording import RecordedGraph, Recording
 from haversack.wire.peak import PLAN_FRONTIER, PLAN_PEAK
 from haversack.wire.rpc import PlanT, ProblemT, Rpc
 from haversack_solver.errors import InvalidProblem

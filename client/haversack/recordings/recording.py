@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from haversack.forms import Form
+from haversack.recordings.forms import Form
 from haversack.sizes import format_size
 from haversack_solver.columns import column
 from haversack_solver.errors import InvalidProblem, LimitExceeded
