@@ -6,8 +6,8 @@ from torch import nn
 from torch.utils.flop_counter import register_flop_formula
 
 import haversack
-from haversack.pytorch.model import prices, scratch
-from haversack.pytorch.model.calls import Call
+from haversack.pytorch.analysis import prices, scratch
+from haversack.pytorch.analysis.calls import Call
 from tests.pytorch.steps import Apply, Loss, assert_recomputes, error, gradients, measured, mlp
 
 aten = torch.ops.aten

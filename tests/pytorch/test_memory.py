@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import haversack
 from haversack import HaversackWarning, resources
-from haversack.pytorch.step.meters import AcceleratorMeter, Reading
+from haversack.pytorch.runtime.meters import AcceleratorMeter, Reading
 from tests.pytorch.steps import Block, blocks
 
 pytestmark = pytest.mark.filterwarnings("error::haversack.HaversackWarning")
@@ -188,7 +188,7 @@ def test_a_step_is_noticed_without_the_optimizers_hook(kind):
 @pytest.mark.slow
 def test_a_fault_of_haversacks_own_leaves_the_job_on_its_first_plans(monkeypatch):
     limit, expected = tight(), train()
-    monkeypatch.setattr("haversack.step.sharing.Sharing.best", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("haversack.step.assignment.Assignment.best", lambda *_, **__: 1 / 0)
     with (
         haversack.register(memory=limit),
         pytest.warns(HaversackWarning, match="no longer enforced"),

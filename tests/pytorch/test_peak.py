@@ -167,9 +167,9 @@ def test_a_size_that_depends_on_data_is_warned_of():
 @pytest.mark.parametrize(
     ("limit", "missing"),
     [
-        ({"peak": "min"}, "pytorch.model.fusion.fused_tensors"),
+        ({"peak": "min"}, "pytorch.analysis.fusion.fused_tensors"),
         ({"peak": "min"}, "local.solve_in_process"),
-        ({"peak": "min"}, "pytorch.apply.buffers.copied"),
+        ({"peak": "min"}, "pytorch.rewrites.buffers.copied"),
         ({"budget": 0.1}, "local.solve_in_process"),
         ({"memory": "1GiB"}, "pytorch.policies.memory.MemoryPolicy.figures"),
     ],

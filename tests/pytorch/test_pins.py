@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import fx
 
-from haversack.pytorch.model.pins import is_random
+from haversack.pytorch.analysis.pins import is_random
 
 aten = torch.ops.aten
 

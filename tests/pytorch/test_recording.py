@@ -100,7 +100,7 @@ def test_a_folder_that_cannot_be_written_is_only_a_warning(tmp_path):
 
 
 def test_a_graph_that_cannot_be_described_leaves_its_knapsack(tmp_path, monkeypatch):
-    monkeypatch.delattr("haversack.pytorch.model.fusion.fused_tensors")
+    monkeypatch.delattr("haversack.pytorch.analysis.fusion.fused_tensors")
     with (
         pytest.warns(haversack.HaversackWarning, match="only its knapsack"),
         haversack.register(budget=0.4, record=tmp_path) as registration,

@@ -14,7 +14,7 @@ from haversack.cli.output import percent, printable
 from haversack.cli.source import Source
 from haversack.recordings.recording import RecordedGraph
 from haversack.sizes import format_size, parse_size
-from haversack.step.sharing import Sharing
+from haversack.step.assignment import Assignment
 from haversack_solver.peak.timeline import Timeline
 
 _BLUE, _ORANGE, _GREEN, _GREY = "#0072b2", "#e69f00", "#009e73", "#666666"
@@ -73,12 +73,12 @@ def _curve(
     _save(figure, axes, "Recomputation against memory", file, path)
 
 
-def draw_kinds(sharing: Sharing, limit: int, folder: str, path: Path) -> None:
+def draw_kinds(assignment: Assignment, limit: int, folder: str, path: Path) -> None:
     figure = Figure((8, 4.8), layout="constrained")
     axes = figure.subplots()
-    totals, (saved, running) = sharing.totals(), sharing.by_kind()
-    unit, scale = _unit(sharing.peak_bytes)
-    resident = np.minimum(totals, sharing.profile.resident_bytes)
+    totals, (saved, running) = assignment.totals(), assignment.by_kind()
+    unit, scale = _unit(assignment.peak_bytes)
+    resident = np.minimum(totals, assignment.profile.resident_bytes)
     tops = {
         ("Running graph", _ORANGE): totals,
         ("Saved", _BLUE): np.maximum(totals - running, resident),
@@ -87,12 +87,12 @@ def draw_kinds(sharing: Sharing, limit: int, folder: str, path: Path) -> None:
     }
     for (label, colour), top in tops.items():
         axes.stairs(top / scale, fill=True, color=colour, label=label)
-    if limit <= 2 * sharing.peak_bytes:
+    if limit <= 2 * assignment.peak_bytes:
         axes.axhline(limit / scale, color="black", linestyle="--", label="Limit")
     axes.set(xlabel="Graph calls and the code between them", ylabel=f"Highest memory ({unit})")
     axes.set_xlim(0, len(totals))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    _save(figure, axes, f"One step, peaking at {format_size(sharing.peak_bytes)}", folder, path)
+    _save(figure, axes, f"One step, peaking at {format_size(assignment.peak_bytes)}", folder, path)
 
 
 def draw_step(

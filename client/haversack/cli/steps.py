@@ -9,10 +9,10 @@ from haversack.cli.frontier import Point
 from haversack.planning import Planner
 from haversack.recordings import steps as profiles
 from haversack.sizes import format_size
+from haversack.step.assignment import Assignment
 from haversack.step.limit import Memory
-from haversack.step.profile import Pass, Profile
+from haversack.step.profile import Microbatch, Profile
 from haversack.step.report import shortfall
-from haversack.step.sharing import Sharing
 from haversack.wire.step import ALLOCATE
 from haversack_solver.errors import InvalidProblem, LimitExceeded
 from haversack_solver.peak.plan import limits_between
@@ -26,19 +26,19 @@ class Step:
     def __init__(self, folder: Path, target: str | None) -> None:
         self._planner = Planner(target or "", on_error="raise", for_job=False)
         found = [profiles.load(file) for file in sorted(folder.glob("step-*.json"))]
-        passes = [(profile, seen) for profile in found for seen in profile.passes]
+        passes = [(profile, seen) for profile in found for seen in profile.microbatches]
         if not passes:
             raise InvalidProblem(f"{folder}: its step has no pass that was measured")
         self.name = str(folder)
-        sharings = (self._best(profile, seen, _UNLIMITED) for profile, seen in passes)
-        self.unplanned = max(sharings, key=lambda sharing: sharing.peak_bytes)
+        assignments = (self._best(profile, seen, _UNLIMITED) for profile, seen in passes)
+        self.unplanned = max(assignments, key=lambda assignment: assignment.peak_bytes)
         self.profile = self.unplanned.profile
 
-    def within(self, limit: int) -> Sharing:
+    def within(self, limit: int) -> Assignment:
         return self._best(self.profile, self.unplanned.seen, limit)
 
-    def _best(self, profile: Profile, seen: Pass, limit: int) -> Sharing:
-        return Sharing.best(
+    def _best(self, profile: Profile, seen: Microbatch, limit: int) -> Assignment:
+        return Assignment.best(
             profile, seen, limit, lambda p: self._planner.ask(ALLOCATE, p)[0], profile.graphs
         )
 
@@ -47,25 +47,28 @@ def solve(step: Step, memory: str | None, plot: Path | None, as_json: bool) -> N
     limit = step.profile.limit_bytes if memory is None else Memory.parse(memory).size
     if not limit:
         raise click.UsageError("there is no device here: give --memory a size, like 70GiB")
-    sharing, profile = step.within(step.profile.target_for(limit)), step.profile
-    graphs = _by_graph(sharing)
+    assignment, profile = step.within(step.profile.target_for(limit)), step.profile
+    graphs = _by_graph(assignment)
     if as_json:
-        figures = {"limit_bytes": limit, "planned_bytes": sharing.peak_bytes}
+        figures = {"limit_bytes": limit, "planned_bytes": assignment.peak_bytes}
         figures |= {"resident_bytes": profile.resident_bytes}
         figures |= {"unplanned_bytes": step.unplanned.peak_bytes}
-        rest = {"recomputed_share": sharing.recomputed_share, "fits": sharing.peak_bytes <= limit}
-        rest |= {"loss_chunks": sharing.loss_chunks}
+        rest = {
+            "recomputed_share": assignment.recomputed_share,
+            "fits": assignment.peak_bytes <= limit,
+        }
+        rest |= {"loss_chunks": assignment.loss_chunks}
         rows = [dict(zip(("name", "calls", "saved_bytes"), row, strict=True)) for row in graphs]
         output.print_json(figures | rest | {"graphs": rows})
     else:
-        peaks = map(format_size, (sharing.peak_bytes, step.unplanned.peak_bytes))
+        peaks = map(format_size, (assignment.peak_bytes, step.unplanned.peak_bytes))
         output.print_facts(
             {
                 "Memory": format_size(limit),
                 "Peak": "{}, against {} without a limit".format(*peaks),
                 "Resident": f"{format_size(profile.resident_bytes)} of weights and optimizer",
-                "Recomputed": f"{output.percent(sharing.recomputed_share)} of the forward flops",
-                **output.loss_fact(sharing.loss_chunks),
+                "Recomputed": f"{output.percent(assignment.recomputed_share)} of the forward flops",
+                **output.loss_fact(assignment.loss_chunks),
             }
         )
         click.echo()
@@ -74,15 +77,15 @@ def solve(step: Step, memory: str | None, plot: Path | None, as_json: bool) -> N
     if plot:
         from haversack.cli import plots
 
-        plots.draw_kinds(sharing, limit, step.name, plot)
-    if sharing.peak_bytes > limit:
-        raise LimitExceeded(shortfall(sharing, limit))
+        plots.draw_kinds(assignment, limit, step.name, plot)
+    if assignment.peak_bytes > limit:
+        raise LimitExceeded(shortfall(assignment, limit))
 
 
 def curve(step: Step, plot: Path | None, as_json: bool) -> None:
     lowest, highest = step.within(1), step.unplanned.peak_bytes
     limits = limits_between(lowest.peak_bytes, highest, frontier.POINTS - 1)
-    sharings = [lowest, *map(step.within, limits)]
+    assignments = [lowest, *map(step.within, limits)]
     points = frontier.worthwhile(
         [
             Point(
@@ -91,7 +94,7 @@ def curve(step: Step, plot: Path | None, as_json: bool) -> None:
                 s.recomputed_share,
                 s.loss_chunks,
             )
-            for s in sharings
+            for s in assignments
         ]
     )
     knee = frontier.knee(points)
@@ -107,10 +110,10 @@ def curve(step: Step, plot: Path | None, as_json: bool) -> None:
         plots.draw_memory_curve(points, knee, highest, step.name, plot)
 
 
-def _by_graph(sharing: Sharing) -> list[tuple[str, int, int]]:
+def _by_graph(assignment: Assignment) -> list[tuple[str, int, int]]:
     rows: dict[str, tuple[str, int, int]] = {}
-    for call, option in zip(sharing.seen.calls, sharing.options, strict=True):
-        graph = sharing.profile.graphs[call.graph]
+    for call, option in zip(assignment.seen.calls, assignment.options, strict=True):
+        graph = assignment.profile.graphs[call.graph]
         _, calls, saved = rows.get(call.graph, ("", 0, 0))
         rows[call.graph] = graph.name, calls + 1, saved + graph.held(option, call.extent).saved
     return list(rows.values())

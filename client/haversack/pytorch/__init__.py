@@ -2,16 +2,17 @@
 
 A graph travels once, forwards: describe, plan, apply, check. Each part imports only those below it.
 
-    registration   `register`: the hook, and its undo
-    graphs         takes each graph through its policy, and says what happened
-    step/          under `memory`: measures the running job, and gives each call its plan
-    notebook       keeps the choice for a graph that PyTorch's cache turns away
-    recorder       one graph's problems and plan, for `record=`
-    policies/      `budget`, `peak` and `memory`: from a graph to a choice of saved tensors
-    apply/         a choice as edits to the graph, and what the result will really hold
-    model/         a graph as an immutable description. It changes nothing
-    report         what happened to one graph, and its log line
-    compat/        every private torch name
+    registration  `register`: the hook, and its undo
+    graphs        takes each graph through its policy, and says what happened
+    runtime/      under `memory`: measures the running job, and gives each call its plan
+    plan_cache    keeps the choice for a graph that PyTorch's cache turns away
+    recorder      one graph's problems and plan, for `record=`
+    policies/     `budget`, `peak` and `memory`: from a graph to a choice of saved tensors
+    check/        what a choice will really hold
+    rewrites/     a choice as edits to the graph
+    analysis/     a graph as an immutable description. It changes nothing
+    report        what happened to one graph, and its log line
+    compat/       every private torch name
 """
 
 from haversack.pytorch.registration import Registration, register

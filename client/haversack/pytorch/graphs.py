@@ -10,9 +10,8 @@ from typing import Any
 from torch import fx
 
 from haversack.errors import brief, warn
-from haversack.pytorch import notebook, recorder
-from haversack.pytorch.apply.loss.returned import with_ignorable
-from haversack.pytorch.apply.surroundings import watched
+from haversack.pytorch import plan_cache, recorder
+from haversack.pytorch.check.surroundings import watched
 from haversack.pytorch.compat.compilation import Compilation, Notes, next_name, takes_activations
 from haversack.pytorch.compat.partition import Partition, is_nested
 from haversack.pytorch.policies import advice
@@ -21,7 +20,8 @@ from haversack.pytorch.policies.candidates import applied
 from haversack.pytorch.policies.memory import MemoryPolicy
 from haversack.pytorch.policies.peak import PeakPolicy
 from haversack.pytorch.report import GraphReport, Outcome, from_cache, log, to_plain
-from haversack.pytorch.step.variants import errand
+from haversack.pytorch.rewrites.loss.returned import with_ignorable
+from haversack.pytorch.runtime.variants import errand
 from haversack.settings import Settings
 from haversack_solver.peak.plan import GraphPlan
 
@@ -45,13 +45,13 @@ class Graphs:
         is_kept = (settings.peak or settings.memory) and not settings.record
         name, is_further_part = next_name()
         try:
-            page = notebook.page_for(partition, compilation) if is_kept else None
-            if entry := notebook.read(page):
+            kept_in = plan_cache.file_for(partition, compilation) if is_kept else None
+            if entry := plan_cache.read(kept_in):
                 note, report = entry["note"], from_cache(name, entry["note"]["report"])
                 compilation.adopt(compilation.trial(entry["chunks"] is not None))
                 saved = applied(partition, partition.joint, entry["saved"], entry["chunks"])
             else:
-                saved, report, note = self._plan(partition, compilation, name, page)
+                saved, report, note = self._plan(partition, compilation, name, kept_in)
         except Exception as error:  # No fault of Haversack's may stop a job.
             if settings.raises or not partition.has_default():
                 raise
@@ -64,12 +64,12 @@ class Graphs:
         return saved
 
     def _plan(
-        self, partition: Partition, compilation: Compilation, name: str, page: Path | None
+        self, partition: Partition, compilation: Compilation, name: str, kept_in: Path | None
     ) -> tuple[list[fx.Node], GraphReport, dict[str, Any]]:
         settings, sent = self._settings, errand.get()
         arguments = partition, compilation, self.planner, settings
         kind = BudgetPolicy if settings.peak is None else PeakPolicy
-        policy = MemoryPolicy(*arguments, sent.order) if sent else kind(*arguments)
+        policy = MemoryPolicy(*arguments, sent.request) if sent else kind(*arguments)
         choice = policy.choose(name)
         report = choice.report
         if settings.record is not None:
@@ -81,7 +81,9 @@ class Graphs:
         if isinstance(policy, PeakPolicy) and (chosen := policy.chosen):
             note["ignorable"] = chosen.of.ignorable
             if chosen.of.check_failure is None:
-                notebook.write(page, {"note": note, "saved": policy.saved, "chunks": policy.chunks})
+                plan_cache.write(
+                    kept_in, {"note": note, "saved": policy.saved, "chunks": policy.chunks}
+                )
         return policy.apply(), report, note
 
     def recall(self, notes: Notes) -> None:

@@ -13,7 +13,7 @@ from haversack._version import __version__
 from haversack.errors import warn
 from haversack.pytorch.compat import nodes
 from haversack.pytorch.policies.budget import BudgetPolicy
-from haversack.pytorch.policies.candidates import Candidates
+from haversack.pytorch.policies.candidates import RewrittenGraph
 from haversack.pytorch.policies.peak import PeakPolicy
 from haversack.pytorch.report import GraphReport
 from haversack.recordings import recording
@@ -74,7 +74,9 @@ def _knapsack(policy: BudgetPolicy, report: GraphReport) -> RecordedKnapsack | N
     )
 
 
-def _graph(policy: BudgetPolicy | PeakPolicy, of: Candidates, report: GraphReport) -> RecordedGraph:
+def _graph(
+    policy: BudgetPolicy | PeakPolicy, of: RewrittenGraph, report: GraphReport
+) -> RecordedGraph:
     """One form. Unless the job chose it, what it saves is PyTorch's own choice."""
     whole, description = policy.candidates, of.description
     graph, saved = description.graph, of.default_names

@@ -13,7 +13,7 @@ from typing import Literal
 from haversack.pytorch.compat import backends, hook
 from haversack.pytorch.graphs import Graphs
 from haversack.pytorch.report import GraphReport, log
-from haversack.pytorch.step.controller import Controller
+from haversack.pytorch.runtime.controller import Controller
 from haversack.remote.credentials import TLS, Token
 from haversack.settings import Settings
 from haversack.step.report import StepReport

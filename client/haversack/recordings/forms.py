@@ -17,7 +17,7 @@ _LEAST_GAIN = 2
 
 
 @dataclass(frozen=True)
-class Form:
+class RewriteChoice:
     loss_chunks: int = 0
     extra_cost: int = 0
     """Beyond that of the graph with its loss whole, before anything is recomputed."""

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from haversack.recordings.forms import Form
+from haversack.recordings.forms import RewriteChoice
 from haversack.sizes import format_size
 from haversack_solver.columns import column
 from haversack_solver.errors import InvalidProblem, LimitExceeded
@@ -62,7 +62,7 @@ class RecordedGraph:
     """The earlier plan that the job's own started from."""
     room: Sequence[int] | None = None
     """Per operation: the bytes by which the job planned to stay below its peak."""
-    form: Form = field(default_factory=Form)
+    form: RewriteChoice = field(default_factory=RewriteChoice)
 
 
 @dataclass(frozen=True)
@@ -196,7 +196,9 @@ def _parse_graph(section: dict[str, Any]) -> RecordedGraph:
         _optional_indices(section, "default_saved", graph.forward_tensors),
         _optional_indices(section, "start", graph.forward_tensors),
         _optional_room(section, graph.operations),
-        Form(*(_count(form, each.name) for each in fields(Form))) if form else Form(),
+        RewriteChoice(*(_count(form, each.name) for each in fields(RewriteChoice)))
+        if form
+        else RewriteChoice(),
     )
 
 

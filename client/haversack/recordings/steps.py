@@ -7,7 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from haversack.recordings.recording import read_json, write_whole
-from haversack.step.profile import Bytes, Call, GraphProfile, Option, Order, Pass, Profile
+from haversack.step.profile import (
+    Call,
+    CallMemory,
+    CompileRequest,
+    GraphProfile,
+    Microbatch,
+    PlanOption,
+    Profile,
+)
 from haversack_solver.errors import InvalidProblem
 from haversack_solver.step.problem import MAX_AMOUNT
 
@@ -24,26 +32,26 @@ def write(profile: Profile, path: Path) -> None:
         "resident_bytes": profile.resident_bytes,
         "carried_bytes": profile.carried_bytes,
         "graphs": {key: _graph_entry(graph) for key, graph in profile.graphs.items()},
-        "passes": [_pass_entry(seen) for seen in profile.passes],
+        "passes": [_pass_entry(seen) for seen in profile.microbatches],
     }
     write_whole(path, json.dumps(document, separators=(",", ":")) + "\n")
 
 
-def _bytes_entry(held: Bytes) -> dict[str, int]:
+def _bytes_entry(held: CallMemory) -> dict[str, int]:
     return {"forward": held.forward, "saved": held.saved, "backward": held.backward}
 
 
-def _request_entry(request: Order) -> dict[str, Any]:
+def _request_entry(request: CompileRequest) -> dict[str, Any]:
     return {"room": _bytes_entry(request.room), "sizes": request.sizes, "repeats": request.repeats}
 
 
-def _option_entry(option: Option) -> dict[str, Any]:
+def _option_entry(option: PlanOption) -> dict[str, Any]:
     return {
         "held": _bytes_entry(option.held),
         "extent": option.extent,
         "cost": option.cost,
         "recomputed_flops": option.recomputed_flops,
-        "order": option.order and _request_entry(option.order),
+        "order": option.request and _request_entry(option.request),
         "loss_chunks": option.loss_chunks,
     }
 
@@ -59,7 +67,7 @@ def _graph_entry(graph: GraphProfile) -> dict[str, Any]:
     }
 
 
-def _pass_entry(seen: Pass) -> dict[str, Any]:
+def _pass_entry(seen: Microbatch) -> dict[str, Any]:
     calls = [
         {"graph": c.graph, "extent": c.extent, "forward": c.forward, "backward": c.backward}
         for c in seen.calls
@@ -82,7 +90,7 @@ def parse(document: dict[str, Any]) -> Profile:
         )
         profile = Profile(limit, _count(document["overhead"], 0, 500), resident, carried)
         profile.graphs = {key: _graph(each) for key, each in document["graphs"].items()}
-        profile.passes = [_pass(each, profile) for each in document["passes"]]
+        profile.microbatches = [_pass(each, profile) for each in document["passes"]]
     except (AttributeError, KeyError, TypeError) as error:
         raise InvalidProblem(f"the step is damaged: {error!r:.80}") from None
     return profile
@@ -96,26 +104,28 @@ def _count(value: object, least: int = 0, most: int = 2**63) -> int:
     return value
 
 
-def _bytes(entry: dict[str, Any]) -> Bytes:
-    return Bytes(*(_count(entry[name], 0, MAX_AMOUNT) for name in ("forward", "saved", "backward")))
+def _bytes(entry: dict[str, Any]) -> CallMemory:
+    return CallMemory(
+        *(_count(entry[name], 0, MAX_AMOUNT) for name in ("forward", "saved", "backward"))
+    )
 
 
-def _option(entry: dict[str, Any]) -> Option:
+def _option(entry: dict[str, Any]) -> PlanOption:
     if (order := entry["order"]) is not None:
         sizes = tuple(_count(size, -(2**63)) for size in order["sizes"])
-        order = Order(_bytes(order["room"]), sizes, _count(order["repeats"]))
+        order = CompileRequest(_bytes(order["room"]), sizes, _count(order["repeats"]))
     figures = _count(entry["extent"], 1), _count(entry["cost"]), _count(entry["recomputed_flops"])
-    return Option(_bytes(entry["held"]), *figures, order, _count(entry["loss_chunks"]))
+    return PlanOption(_bytes(entry["held"]), *figures, order, _count(entry["loss_chunks"]))
 
 
 def _graph(entry: dict[str, Any]) -> GraphProfile:
     options = [_option(each) for each in entry["options"]]
-    _count(sum(option.order is not None for option in options), 1)
+    _count(sum(option.request is not None for option in options), 1)
     figures = _count(entry["flops"]), _count(entry["extent"], 1), _count(entry["returned_bytes"])
     return GraphProfile(str(entry["name"]), _count(entry["gradient_bytes"]), options, *figures)
 
 
-def _pass(entry: dict[str, Any], profile: Profile) -> Pass:
+def _pass(entry: dict[str, Any], profile: Profile) -> Microbatch:
     outside = tuple(_count(size, -MAX_AMOUNT, MAX_AMOUNT) for size in entry["outside"])
     calls = []
     for call in entry["calls"]:
@@ -124,4 +134,4 @@ def _pass(entry: dict[str, Any], profile: Profile) -> Pass:
         end = _count(call["backward"], start + 1, len(outside))
         calls.append(Call(call["graph"], _count(call["extent"], 1), start, end))
     _count(len(calls), 1)
-    return Pass(tuple(calls), outside)
+    return Microbatch(tuple(calls), outside)

@@ -5,6 +5,6 @@ several. A moment is the time that a graph runs, or the time between two such.
 
 limit    the forms in which a user gives it
 profile  what is known of a job's graphs and passes, and its file
-sharing  from a profile and a limit, an option for each call
+assignment  from a profile and a limit, an option for each call
 report   what the user is told
 """

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Bytes:
+class CallMemory:
     """What a call holds beyond what is there anyway."""
 
     forward: int
@@ -17,10 +17,10 @@ class Bytes:
 
 
 @dataclass(frozen=True)
-class Order:
+class CompileRequest:
     """What a graph is compiled for."""
 
-    room: Bytes
+    room: CallMemory
     sizes: tuple[int, ...] = ()
     """The values of its symbols. Empty for those that it was traced with."""
     repeats: int = 0
@@ -30,16 +30,16 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Option:
+class PlanOption:
     """A plan of a graph, at one extent."""
 
-    held: Bytes
+    held: CallMemory
     extent: int
     """The bytes of all the graph's values that have symbolic sizes, or 1."""
     cost: int
     """Beyond that of PyTorch's own plan, which alone has 0."""
     recomputed_flops: int
-    order: Order | None = None
+    request: CompileRequest | None = None
     """None for an estimate, which has not been compiled."""
     loss_chunks: int = 0
 
@@ -48,20 +48,20 @@ class Option:
 class GraphProfile:
     name: str
     gradient_bytes: int
-    options: list[Option]
+    options: list[PlanOption]
     flops: int
     extent: int
     """The one that `flops` were counted at."""
     returned_bytes: int = 0
     """Of the logits that it returns beside a loss that could be cut into chunks."""
 
-    def held(self, option: Option, extent: int) -> Bytes:
+    def held(self, option: PlanOption, extent: int) -> CallMemory:
         """At another extent, on the safe side: the weights' gradients may grow, but not shrink."""
         own, fixed = option.held, 0
         if extent < option.extent:
             fixed = min(self.gradient_bytes, own.backward)
         forward, saved = (size * extent // option.extent for size in (own.forward, own.saved))
-        return Bytes(forward, saved, fixed + (own.backward - fixed) * extent // option.extent)
+        return CallMemory(forward, saved, fixed + (own.backward - fixed) * extent // option.extent)
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Pass:
+class Microbatch:
     calls: tuple[Call, ...]
     outside: tuple[int, ...]
     """Per moment: the most that was held beyond the pass's start, besides what the calls held."""
@@ -90,7 +90,7 @@ class Profile:
     carried_bytes: int = 0
     """Held besides when a later pass of a step starts: mostly gradients."""
     graphs: dict[str, GraphProfile] = field(default_factory=dict)
-    passes: list[Pass] = field(default_factory=list)
+    microbatches: list[Microbatch] = field(default_factory=list)
 
     @property
     def base_bytes(self) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from haversack.recordings.forms import about_logits, in_words
 from haversack.sizes import format_size
-from haversack.step.sharing import Sharing
+from haversack.step.assignment import Assignment
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,13 @@ class StepReport:
         return ", ".join([line, *in_words(self.loss_chunks)])
 
 
-def shortfall(sharing: Sharing, limit: int) -> str:
+def shortfall(assignment: Assignment, limit: int) -> str:
     """What takes the memory at the peak of the lowest plans, and what would help."""
-    profile, moment = sharing.profile, int(sharing.totals().argmax())
-    graphs = sum(int(kind[moment]) for kind in sharing.by_kind())
-    rest = profile.carried_bytes + sharing.seen.outside[moment]
+    profile, moment = assignment.profile, int(assignment.totals().argmax())
+    graphs = sum(int(kind[moment]) for kind in assignment.by_kind())
+    rest = profile.carried_bytes + assignment.seen.outside[moment]
     text = out_of_reach(limit, profile.resident_bytes, max(rest, 0), graphs + min(rest, 0))
-    return text + about_logits(sharing.returned_bytes)
+    return text + about_logits(assignment.returned_bytes)
 
 
 def out_of_reach(limit: int, resident: int, outside: int, graphs: int) -> str:

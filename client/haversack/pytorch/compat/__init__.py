@@ -1,17 +1,17 @@
 """Every private torch name that Haversack uses.
 
-hook         takes PyTorch's choice of saved tensors, and sees graphs from its cache
-backends     a graph from Dynamo, which can be compiled again with another plan
-partition    a joint graph at the moment of that choice, and the two halves of any choice
-compilation  the compilers that a graph is on its way to, and what is kept with it in the cache
-lowering     inductor's code for a half, without compiling a kernel
-programs     a half as something that can run on fake tensors
-inductor     keeps inductor to the planned order
-nodes        what a node computes, and how large it is
-runtime      autograd's state, fake tensors and storages
-hollow       a gradient of zeros that takes no memory
-profiler     the CPU allocator's events
-patching     replaces a function or a setting for a while
+hook              takes PyTorch's choice of saved tensors, and sees graphs from its cache
+backends          a graph from Dynamo, which can be compiled again with another plan
+partition         a joint graph at the moment of that choice, and the two halves of any choice
+compilation       the compilers that a graph is on its way to, and what is kept with it in the cache
+lowering          inductor's code for a half, without compiling a kernel
+programs          a half as something that can run on fake tensors
+inductor          keeps inductor to the planned order
+nodes             what a node computes, and how large it is
+runtime           autograd's state, fake tensors and storages
+storageless_grad  a gradient of zeros that takes no memory
+profiler          the CPU allocator's events
+patching          replaces a function or a setting for a while
 """
 
 import torch

@@ -28,7 +28,7 @@ from haversack.pytorch.compat.patching import holding, replaced
 Compiled = Callable[..., Any]
 
 
-def install(adopt: Callable[[Source], Compiled] | None) -> AbstractContextManager[None]:
+def install(adopt: Callable[[DynamoGraph], Compiled] | None) -> AbstractContextManager[None]:
     """`adopt` returns what Dynamo is to call for each graph. None puts PyTorch's own way back."""
     stock = getattr(WrapBackendDebug.__call__, "haversack_wraps", WrapBackendDebug.__call__)
 
@@ -36,7 +36,7 @@ def install(adopt: Callable[[Source], Compiled] | None) -> AbstractContextManage
         assert adopt is not None
         if not torch.is_grad_enabled() or TracingContext.try_get() is None:
             return stock(backend, module, inputs, **options)
-        return adopt(Source(functools.partial(stock, backend, **options), module, inputs))
+        return adopt(DynamoGraph(functools.partial(stock, backend, **options), module, inputs))
 
     vars(call)["haversack_wraps"] = stock
     return replaced(WrapBackendDebug, "__call__", stock if adopt is None else call)
@@ -47,7 +47,7 @@ def is_tracing() -> bool:
     return TracingContext.try_get() is not None
 
 
-class Source:
+class DynamoGraph:
     def __init__(
         self, backend: Callable[..., Any], module: fx.GraphModule, inputs: list[Any]
     ) -> None:

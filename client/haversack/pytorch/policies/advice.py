@@ -8,12 +8,12 @@ import numpy as np
 from torch import Tensor
 
 from haversack.errors import brief
+from haversack.pytorch.analysis.calls import Call
+from haversack.pytorch.analysis.description import Description, is_opaque
+from haversack.pytorch.analysis.scratch import allocated_bytes
 from haversack.pytorch.compat import nodes, runtime
 from haversack.pytorch.compat.partition import Joint, Partition
-from haversack.pytorch.model.calls import Call
-from haversack.pytorch.model.description import Description, is_opaque
-from haversack.pytorch.model.scratch import allocated_bytes
-from haversack.pytorch.policies.candidates import Candidate, Candidates
+from haversack.pytorch.policies.candidates import Candidate, RewrittenGraph
 from haversack.sizes import format_size
 from haversack_solver.peak.problem import GraphProblem
 from haversack_solver.peak.timeline import simulate
@@ -31,13 +31,13 @@ def returns_loss(joint: Joint) -> bool:
     return any(isinstance(each, Tensor) and nodes.hint(each.numel()) == 1 for each in tangents)
 
 
-def unchecked(candidates: Candidates) -> list[str]:
+def unchecked(candidates: RewrittenGraph) -> list[str]:
     if (error := candidates.check_failure) is None:
         return []
     return [f": its peak is an estimate, since it could not be checked: {brief(error)}"]
 
 
-def left_whole(candidates: Candidates) -> list[str]:
+def left_whole(candidates: RewrittenGraph) -> list[str]:
     if (error := candidates.chunking_failure) is None:
         return []
     return [f": its loss could not be cut into chunks: {brief(error)}"]
@@ -49,10 +49,10 @@ def must_agree(joint: Joint) -> bool:
 
 
 def doubts(
-    partition: Partition, candidates: Candidates, chosen: Candidate, limit: int
+    partition: Partition, candidates: RewrittenGraph, chosen: Candidate, limit: int
 ) -> list[str]:
     description = candidates.description
-    unseen = description.operations if chosen.schedule is None or chosen.schedule.is_partial else ()
+    unseen = description.operations if chosen.checked is None or chosen.checked.is_partial else ()
     warnings = unchecked(candidates)
     for found, cause in (
         (filter(nodes.has_unknown_size, description.tensors), "has a size that depends on data"),

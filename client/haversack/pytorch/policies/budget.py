@@ -10,24 +10,24 @@ from functools import cached_property
 from torch import fx
 
 from haversack.planning import Planner
-from haversack.pytorch.apply import buffers, edits
-from haversack.pytorch.compat.compilation import Compilation
-from haversack.pytorch.compat.nodes import size_of
-from haversack.pytorch.compat.partition import Answer, Knapsack, Partition, Work
-from haversack.pytorch.model import pins
-from haversack.pytorch.model.calls import Call
-from haversack.pytorch.model.cuts import (
+from haversack.pytorch.analysis import pins
+from haversack.pytorch.analysis.calls import Call
+from haversack.pytorch.analysis.cuts import (
     activation_bytes,
     leaner_cut,
     needed_by_backward,
     pinned_bytes,
     with_pins_saved,
 )
-from haversack.pytorch.model.description import flops_of, main_device
-from haversack.pytorch.model.prices import Prices
+from haversack.pytorch.analysis.description import flops_of, main_device
+from haversack.pytorch.analysis.prices import Prices
+from haversack.pytorch.compat.compilation import Compilation
+from haversack.pytorch.compat.nodes import size_of
+from haversack.pytorch.compat.partition import Answer, Knapsack, Partition, Work
 from haversack.pytorch.policies import Choice, advice
-from haversack.pytorch.policies.candidates import Candidates, described
+from haversack.pytorch.policies.candidates import RewrittenGraph, described
 from haversack.pytorch.report import GraphReport, Outcome
+from haversack.pytorch.rewrites import buffers, edits
 from haversack.settings import Settings
 from haversack.sizes import format_size
 from haversack_solver.knapsack.plan import Plan
@@ -61,8 +61,8 @@ class BudgetPolicy:
         self.saved: list[str] = []
 
     @cached_property
-    def candidates(self) -> Candidates:
-        return Candidates(self._partition, self._compilation, also=self.saved)
+    def candidates(self) -> RewrittenGraph:
+        return RewrittenGraph(self._partition, self._compilation, also=self.saved)
 
     def choose(self, name: str) -> Choice:
         joint, budget = self._joint, self._partition.budget

@@ -9,17 +9,17 @@ from functools import cached_property
 import numpy as np
 from torch import fx
 
-from haversack.pytorch.apply import buffers, edits
-from haversack.pytorch.apply.check import check
-from haversack.pytorch.apply.loss.builder import UnsupportedError
-from haversack.pytorch.apply.loss.chunking import largest_projections
+from haversack.pytorch.analysis import tiny_tensors
+from haversack.pytorch.analysis.corrections import CheckedMemory
+from haversack.pytorch.analysis.description import Backend, Description, describe
+from haversack.pytorch.check.halves import check
 from haversack.pytorch.compat import nodes
 from haversack.pytorch.compat.compilation import Compilation, Trial
 from haversack.pytorch.compat.partition import Choose, Joint, Partition
-from haversack.pytorch.model import trifles
-from haversack.pytorch.model.corrections import Schedule
-from haversack.pytorch.model.description import Backend, Description, describe
-from haversack.recordings.forms import Form
+from haversack.pytorch.rewrites import buffers, edits
+from haversack.pytorch.rewrites.loss.builder import UnsupportedError
+from haversack.pytorch.rewrites.loss.chunking import largest_projections
+from haversack.recordings.forms import RewriteChoice
 from haversack_solver.columns import Column
 from haversack_solver.peak.problem import GraphProblem
 from haversack_solver.peak.timeline import Timeline, simulate
@@ -31,12 +31,12 @@ _WORTH_CUTTING = 20
 
 @dataclass(frozen=True)
 class Candidate:
-    of: Candidates
+    of: RewrittenGraph
     names: list[str]
     """All that the backward pass is handed."""
     timeline: Timeline
     trial: Trial
-    schedule: Schedule | None
+    checked: CheckedMemory | None
     """None if it could not be checked."""
     problem: GraphProblem | None = None
     """None for PyTorch's default."""
@@ -46,9 +46,9 @@ class Candidate:
 
     @property
     def peak_bytes(self) -> int:
-        if self.schedule is None:
+        if self.checked is None:
             return self.timeline.peak_bytes
-        return max(self.schedule.peak_bytes, self.timeline.peak_bytes * self.schedule.is_partial)
+        return max(self.checked.peak_bytes, self.timeline.peak_bytes * self.checked.is_partial)
 
     @property
     def need(self) -> int:
@@ -60,7 +60,7 @@ class Candidate:
         return self.timeline.cost + self.of.form.extra_cost
 
 
-class Candidates:
+class RewrittenGraph:
     """Those of one form of the graph. Nothing here changes the job's graph."""
 
     def __init__(
@@ -69,7 +69,7 @@ class Candidates:
         compilation: Compilation,
         also: Iterable[str] = (),
         chunks: int = 0,
-        whole: Candidates | None = None,
+        whole: RewrittenGraph | None = None,
     ) -> None:
         """`also` are nodes that a plan must be able to save. With `chunks`, give the `whole`."""
         self._partition, self._compilation, self._whole = partition, compilation, whole or self
@@ -80,21 +80,21 @@ class Candidates:
         self.default_names = [name for name in default if name in present]
         early = [*masks, *joint.named([*self.default_names, *self.renamed(also)])]
         description = describe(joint, early, _backend(joint, compilation))
-        self.description = trifles.settled(description, self.default_names)
+        self.description = tiny_tensors.settled(description, self.default_names)
         extra = max(description.work - whole.description.work, chunks) if whole else 0
-        self.form = Form(chunks, extra, chunking.repeated_flops, chunking.returned_bytes)
+        self.form = RewriteChoice(chunks, extra, chunking.repeated_flops, chunking.returned_bytes)
         self._lowered_by = 0, 0
-        self._forms: dict[int, Candidates | None] = {}
+        self._forms: dict[int, RewrittenGraph | None] = {}
         self.check_failure: Exception | None = None
         self.chunking_failure: Exception | None = None
         # Without the data, the generated code cannot run.
         self._checks = not any(map(nodes.has_unknown_size, joint.graph.nodes))
 
-    def in_chunks(self) -> Iterator[Candidates]:
+    def in_chunks(self) -> Iterator[RewrittenGraph]:
         """The forms with more and more chunks, if the graph has a loss that is worth cutting."""
         projections = largest_projections(self.joint)
         logits = sum(4 * nodes.hint(node.meta["val"].numel()) for node in projections)
-        form: Candidates | None = self
+        form: RewrittenGraph | None = self
         for chunks in _CHUNKS:
             assert form is not None
             largest = logits // max(form.form.loss_chunks, 1)
@@ -128,14 +128,14 @@ class Candidates:
 
     def need(self, candidate: Candidate) -> int:
         """The lowest limit that it keeps to."""
-        (forward, saved), schedule = self._offsets, candidate.schedule
+        (forward, saved), checked = self._offsets, candidate.checked
         if not (forward or saved):
             return candidate.peak_bytes
-        if schedule is None or schedule.is_partial:
+        if checked is None or checked.is_partial:
             graph = self.description.graph.with_room(self.room(0))
             return simulate(graph, candidate.timeline.saved).peak_bytes
         kept = self.kept_bytes(candidate.timeline) + saved
-        return max(schedule.forward.peak_bytes + forward, kept, schedule.backward.peak_bytes)
+        return max(checked.forward.peak_bytes + forward, kept, checked.backward.peak_bytes)
 
     @cached_property
     def default_timeline(self) -> Timeline:
@@ -161,8 +161,8 @@ class Candidates:
         names = self.description.handed(timeline.saved)
         trial = self._compilation.trial(is_planned=True)
         partition, chunks = self._partition, self.form.loss_chunks
-        schedule = self._check(trial, lambda joint: applied(partition, joint, names, chunks))
-        return Candidate(self, names, timeline, trial, schedule, problem)
+        checked = self._check(trial, lambda joint: applied(partition, joint, names, chunks))
+        return Candidate(self, names, timeline, trial, checked, problem)
 
     def renamed(self, names: Iterable[str]) -> list[str]:
         """The nodes of the job's graph, as they are called in the prepared copy."""
@@ -172,16 +172,16 @@ class Candidates:
     def _offsets(self) -> tuple[int, int]:
         return self._whole._lowered_by
 
-    def _in_chunks(self, chunks: int) -> Candidates | None:
+    def _in_chunks(self, chunks: int) -> RewrittenGraph | None:
         try:
-            return Candidates(self._partition, self._compilation, (), chunks, self)
+            return RewrittenGraph(self._partition, self._compilation, (), chunks, self)
         except UnsupportedError:
             return None
         except Exception as error:  # The loss can still be left whole.
             self.chunking_failure = error
             return None
 
-    def _check(self, trial: Trial, choose: Choose) -> Schedule | None:
+    def _check(self, trial: Trial, choose: Choose) -> CheckedMemory | None:
         if not self._checks:
             return None
         try:

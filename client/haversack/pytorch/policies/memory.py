@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 
 from haversack.planning import Planner
+from haversack.pytorch.analysis.calls import Call
+from haversack.pytorch.analysis.pins import must_recompute
 from haversack.pytorch.compat.compilation import Compilation
 from haversack.pytorch.compat.partition import Partition
-from haversack.pytorch.model.calls import Call
-from haversack.pytorch.model.pins import must_recompute
 from haversack.pytorch.policies import advice
-from haversack.pytorch.policies.candidates import Candidate, Candidates
+from haversack.pytorch.policies.candidates import Candidate, RewrittenGraph
 from haversack.pytorch.policies.peak import PeakPolicy
 from haversack.settings import Settings
-from haversack.step.profile import Bytes, Order
+from haversack.step.profile import CallMemory, CompileRequest
 from haversack.wire.peak import PLAN_FRONTIER
 from haversack_solver.peak.problem import FrontierProblem
 from haversack_solver.peak.timeline import Timeline, simulate
 
-_Estimate = tuple[Candidates, Timeline]
+_Estimate = tuple[RewrittenGraph, Timeline]
 
 
 class MemoryPolicy(PeakPolicy):
@@ -33,10 +33,10 @@ class MemoryPolicy(PeakPolicy):
         compilation: Compilation,
         planner: Planner,
         settings: Settings,
-        order: Order,
+        request: CompileRequest,
     ) -> None:
         super().__init__(partition, compilation, planner, settings)
-        self._order = order
+        self._request = request
         self._frontier: list[_Estimate] = []
 
     def figures(self) -> dict[str, Any] | None:
@@ -46,13 +46,13 @@ class MemoryPolicy(PeakPolicy):
         whole, graph = self.candidates, self.candidates.description.graph
         default = whole.default_timeline
 
-        def option(held: Bytes, of: Candidates, plan: Timeline) -> list[int]:
+        def option(held: CallMemory, of: RewrittenGraph, plan: Timeline) -> list[int]:
             form = of.form
             cost = 0 if plan is default else max(plan.cost - default.cost, 0) + form.extra_cost + 1
             flops = int(of.description.graph.flops[plan.rerun].sum()) + form.repeated_flops
             return [*astuple(held), cost, flops, form.loss_chunks]
 
-        has_estimates = self._order.repeats and self._may_vary()
+        has_estimates = self._request.repeats and self._may_vary()
         estimates = [*self._frontier, (whole, default)] if has_estimates else []
         gradients = graph.outputs[graph.outputs >= graph.forward_tensors]
         return {
@@ -67,11 +67,11 @@ class MemoryPolicy(PeakPolicy):
             "returned_bytes": self._first_cut.form.returned_bytes,
         }
 
-    def _decide(self, candidates: Candidates) -> tuple[Candidate, int]:
+    def _decide(self, candidates: RewrittenGraph) -> tuple[Candidate, int]:
         if not self._may_vary():
             return candidates.default, 0
-        if not (repeats := self._order.repeats):
-            return self._within(candidates, self._order.room)
+        if not (repeats := self._request.repeats):
+            return self._within(candidates, self._request.room)
         # Beyond the call that runs, and with a loss outside it for one more.
         others = repeats - advice.returns_loss(self._partition.joint)
 
@@ -79,7 +79,7 @@ class MemoryPolicy(PeakPolicy):
             held = self._held(*estimate)
             return others * held.saved + max(held.forward, held.backward)
 
-        is_ample = need((candidates, candidates.default_timeline)) <= self._order.room.backward
+        is_ample = need((candidates, candidates.default_timeline)) <= self._request.room.backward
         # A graph that has the step to itself shares its room with none.
         if repeats > 1 or (others and not is_ample) or self._settings.record:
             for form in self._forms():
@@ -91,15 +91,15 @@ class MemoryPolicy(PeakPolicy):
             return candidates.default if is_ample else self._best(candidates, 0), 0
         form, leanest = min(self._frontier, key=need)
         self._starts[form] = leanest.saved
-        room = Bytes(*(size + size // 50 for size in astuple(self._held(form, leanest))))
+        room = CallMemory(*(size + size // 50 for size in astuple(self._held(form, leanest))))
         return self._within(candidates, room)
 
-    def _within(self, candidates: Candidates, room: Bytes) -> tuple[Candidate, int]:
+    def _within(self, candidates: RewrittenGraph, room: CallMemory) -> tuple[Candidate, int]:
         limit = room.backward + self._edge_bytes
         candidates.lower_limits(limit - room.forward, limit - room.saved)
         return self._best(candidates, limit), limit
 
-    def _warnings(self, candidates: Candidates, chosen: Candidate, limit: int) -> list[str]:
+    def _warnings(self, candidates: RewrittenGraph, chosen: Candidate, limit: int) -> list[str]:
         """The step is measured, which settles most doubts."""
         return advice.unchecked(candidates)
 
@@ -109,7 +109,7 @@ class MemoryPolicy(PeakPolicy):
         return not any(Call.at(node).is_collective for node in calls)
 
     @cached_property
-    def _first_cut(self) -> Candidates:
+    def _first_cut(self) -> RewrittenGraph:
         """The form with the fewest chunks, if there is one."""
         return [*islice(self._forms(), 2)][-1]
 
@@ -121,14 +121,14 @@ class MemoryPolicy(PeakPolicy):
         results = graph.outputs[graph.outputs < graph.forward_tensors]
         return int(graph.sizes[np.union1d(results, description.tangents).astype(np.int64)].sum())
 
-    def _held(self, of: Candidates, plan: Timeline) -> Bytes:
+    def _held(self, of: RewrittenGraph, plan: Timeline) -> CallMemory:
         turn, live = of.description.graph.forward_operations, plan.live_bytes
         backward = max(max(live[turn:], default=0) - self._edge_bytes, 0)
-        return Bytes(max(live[:turn], default=0), of.kept_bytes(plan), backward)
+        return CallMemory(max(live[:turn], default=0), of.kept_bytes(plan), backward)
 
-    def _checked(self, chosen: Candidate) -> Bytes:
+    def _checked(self, chosen: Candidate) -> CallMemory:
         model = self._held(chosen.of, simulate(chosen.of.description.graph, chosen.timeline.saved))
-        if chosen.schedule is None or chosen.schedule.is_partial:
+        if chosen.checked is None or chosen.checked.is_partial:
             return model
-        backward = max(chosen.schedule.backward.peak_bytes - self._edge_bytes, 0)
-        return replace(model, forward=chosen.schedule.forward.peak_bytes, backward=backward)
+        backward = max(chosen.checked.backward.peak_bytes - self._edge_bytes, 0)
+        return replace(model, forward=chosen.checked.forward.peak_bytes, backward=backward)

@@ -11,11 +11,11 @@ from torch import fx
 
 from haversack.peak import certainty
 from haversack.planning import IN_PROCESS, Planner
+from haversack.pytorch.analysis.corrections import corrected
 from haversack.pytorch.compat.compilation import Compilation
 from haversack.pytorch.compat.partition import Partition
-from haversack.pytorch.model.corrections import corrected
 from haversack.pytorch.policies import Choice, advice
-from haversack.pytorch.policies.candidates import Candidate, Candidates, applied
+from haversack.pytorch.policies.candidates import Candidate, RewrittenGraph, applied
 from haversack.pytorch.report import GraphReport, Outcome
 from haversack.recordings.forms import Offer, about_logits, ranked
 from haversack.settings import Settings
@@ -43,8 +43,8 @@ class PeakPolicy:
     ) -> None:
         self._partition, self._compilation = partition, compilation
         self._planner, self._settings = planner, settings
-        self._starts: dict[Candidates, Sequence[int]] = {}
-        self._first_answers: dict[tuple[Candidates, int], Selection] = {}
+        self._starts: dict[RewrittenGraph, Sequence[int]] = {}
+        self._first_answers: dict[tuple[RewrittenGraph, int], Selection] = {}
         self._where, self._stats = IN_PROCESS, Stats(DEFAULT, 0.0, 0)
         self.chosen: Candidate | None = None
         self._out_of_reach = False
@@ -53,8 +53,8 @@ class PeakPolicy:
         """The one whose answer was chosen, or None for PyTorch's default."""
 
     @cached_property
-    def candidates(self) -> Candidates:
-        return Candidates(self._partition, self._compilation)
+    def candidates(self) -> RewrittenGraph:
+        return RewrittenGraph(self._partition, self._compilation)
 
     def choose(self, name: str) -> Choice:
         started = time.perf_counter()
@@ -89,14 +89,14 @@ class PeakPolicy:
         """None for PyTorch's own plan."""
         return self.chosen.of.form.loss_chunks if self.chosen and self.problem else None
 
-    def _decide(self, candidates: Candidates) -> tuple[Candidate, int]:
+    def _decide(self, candidates: RewrittenGraph) -> tuple[Candidate, int]:
         """With the limit that it was chosen for, which is 0 for the lowest."""
         peak = self._settings.peak
         assert peak is not None
         limit = peak.in_bytes(candidates.default.peak_bytes if peak.share else 0)
         return self._agreed(candidates, self._best(candidates, limit), limit), limit
 
-    def _warnings(self, candidates: Candidates, chosen: Candidate, limit: int) -> list[str]:
+    def _warnings(self, candidates: RewrittenGraph, chosen: Candidate, limit: int) -> list[str]:
         doubts, lowest = (
             advice.doubts(self._partition, candidates, chosen, limit),
             chosen.peak_bytes,
@@ -112,13 +112,13 @@ class PeakPolicy:
             *doubts,
         ]
 
-    def _forms(self) -> Iterator[Candidates]:
+    def _forms(self) -> Iterator[RewrittenGraph]:
         """By rising chunks. Ranks that must agree on a plan might not on a form."""
         yield self.candidates
         if self._settings.chunk_loss and not advice.must_agree(self._partition.joint):
             yield from self.candidates.in_chunks()
 
-    def _best(self, whole: Candidates, limit: int) -> Candidate:
+    def _best(self, whole: RewrittenGraph, limit: int) -> Candidate:
         """PyTorch's own plan if it fits, else the cheapest that does, else the lowest."""
         if limit and whole.default_may_fit(limit) and whole.default.need <= limit:
             return whole.default
@@ -140,7 +140,7 @@ class PeakPolicy:
             return min(whole.default, lowest, key=lambda each: each.need)
         return lowest
 
-    def _offer(self, form: Candidates, limit: int) -> Offer[Candidates]:
+    def _offer(self, form: RewrittenGraph, limit: int) -> Offer[RewrittenGraph]:
         margin = _MARGINS[self._compilation.for_inductor][0]
         graph = form.description.graph.with_room(form.room(limit * margin // 1000))
         start = self._starts.get(form, ())
@@ -148,7 +148,7 @@ class PeakPolicy:
         selection = self._first_answers[form, limit] = self._solve(problem)
         return Offer(form, selection.peak_bytes, selection.cost + form.form.extra_cost)
 
-    def _tried(self, form: Candidates, limit: int) -> list[Candidate]:
+    def _tried(self, form: RewrittenGraph, limit: int) -> list[Candidate]:
         tried = self._rounds(form, limit)
         expected, real = tried[0].timeline.peak_bytes, min(each.need for each in tried)
         if real > max(limit, expected + expected // _FAR_OFF):
@@ -160,7 +160,7 @@ class PeakPolicy:
             return []
         return tried
 
-    def _rounds(self, candidates: Candidates, limit: int, most: int = 4) -> list[Candidate]:
+    def _rounds(self, candidates: RewrittenGraph, limit: int, most: int = 4) -> list[Candidate]:
         description = candidates.description
         tried: list[Candidate] = []
         for margin in _MARGINS[self._compilation.for_inductor][:most]:
@@ -173,9 +173,9 @@ class PeakPolicy:
             latest = candidates.planned(problem, selection.saved)
             tried.append(replace(latest, lower_bound=selection.lower_bound, room=room))
             expected = latest.timeline.peak_bytes
-            if latest.schedule is None or _is_settled(latest.need, expected, limit):
+            if latest.checked is None or _is_settled(latest.need, expected, limit):
                 break
-            description = corrected(description, selection.saved, latest.schedule)
+            description = corrected(description, selection.saved, latest.checked)
         return tried
 
     def _solve(self, problem: GraphProblem) -> Selection:
@@ -193,7 +193,7 @@ class PeakPolicy:
     def _lowest(self, problem: GraphProblem) -> int:
         return self._planner.plan_peak(replace(problem, effort=self._settings.effort))[0].peak_bytes
 
-    def _agreed(self, candidates: Candidates, own: Candidate, limit: int) -> Candidate:
+    def _agreed(self, candidates: RewrittenGraph, own: Candidate, limit: int) -> Candidate:
         """Another rank's choice, where ranks must agree."""
         if own.of is not candidates:
             return own
@@ -216,9 +216,9 @@ class PeakPolicy:
         plan = chosen.of.form.priced(
             replace(plan, lower_bound=chosen.lower_bound), description.graph
         )
-        if chosen.schedule is None:
+        if chosen.checked is None:
             return plan
-        return replace(plan, peak_bytes=chosen.peak_bytes, saved_bytes=chosen.schedule.saved_bytes)
+        return replace(plan, peak_bytes=chosen.peak_bytes, saved_bytes=chosen.checked.saved_bytes)
 
 
 def _is_settled(real: int, expected: int, limit: int) -> bool:

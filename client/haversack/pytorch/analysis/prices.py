@@ -1,0 +1,66 @@
+"""The time that flops and bytes take on a device, in picoseconds. Only the ratios steer a plan."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from haversack.pytorch.analysis.calls import Call
+from haversack.pytorch.compat import nodes
+
+
+@dataclass(frozen=True)
+class Prices:
+    """What kernels reach: two thirds of a data sheet's dense rates, and 90% of its bandwidth."""
+
+    half_gflops: int
+    tf32_gflops: int
+    single_gflops: int
+    gigabytes_per_second: int
+    launch: int = 2_000_000
+
+    @classmethod
+    def on(cls, device: torch.device) -> Prices:
+        if device.type == "cpu":
+            return _CPU
+        if device.type != "cuda" or not torch.backends.cuda.is_built():
+            return _A100
+        major, minor = torch.cuda.get_device_capability(device)
+        if major == 8:
+            return _L40S if minor else _A100
+        return {9: _H100, 10: _B200}.get(major, _V100 if major < 8 else _L40S)
+
+    def of_bytes(self, count: int) -> int:
+        return count * 1000 // self.gigabytes_per_second
+
+    def of_kernel(self, call: Call, flops: int, moved_bytes: int) -> int:
+        """Its arithmetic or its traffic, whichever takes longer."""
+        if call.arguments.get("is_causal") is True:
+            flops //= 2
+        return self.launch + max(flops * 1000 // self._gflops(call), self.of_bytes(moved_bytes))
+
+    def _gflops(self, call: Call) -> int:
+        operands = call.operands
+        if call.name == "add_product":  # It sums in a wider type than it multiplies in.
+            operands = [call.arguments["left"]]
+            if self is _CPU and operands[0].element_size() == 2:
+                return self.single_gflops // _WIDENING
+        largest = max(operands, key=lambda each: nodes.hint(each.numel()), default=None)
+        width = 4 if largest is None else largest.element_size()
+        if width <= 2:
+            return self.half_gflops * 2 // width
+        # cuDNN uses TensorFloat-32 unless told not to, and cuBLAS only if told to.
+        rounds = "conv" in call.name or torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return self.tf32_gflops if rounds and width == 4 else self.single_gflops * 4 // width
+
+
+_V100 = Prices(83_000, 10_500, 10_500, 810)
+_A100 = Prices(208_000, 104_000, 13_000, 1_800)
+_L40S = Prices(240_000, 120_000, 60_000, 780)
+_H100 = Prices(660_000, 330_000, 45_000, 3_000)
+_B200 = Prices(1_500_000, 750_000, 50_000, 7_200)
+# For one core. Ranks on different processors must agree, so no instruction set is looked for.
+_CPU = Prices(50, 50, 50, 5)
+# A CPU multiplies in the type that it sums in. Where 16-bit types are worth using, they are faster.
+_WIDENING = 2

@@ -1,0 +1,94 @@
+"""Writes the bodies of `nested_compile_region` out in the graph around them, to be planned there.
+
+PyTorch has split each body in two by then. Both halves are written out, so all that a body saves
+becomes a tensor of its parent, which a plan may recompute like any other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from operator import attrgetter, getitem
+from typing import Any
+
+from torch import fx
+
+from haversack.pytorch.analysis.pins import must_recompute
+from haversack.pytorch.compat import nodes
+from haversack.pytorch.compat.partition import Joint
+
+
+def inline(joint: Joint) -> dict[str, str]:
+    """Returns the new name of each region's result."""
+    renamed: dict[str, str] = {}
+    while calls := [node for node in joint.graph.nodes if _can_inline(node)]:
+        results: dict[fx.Node, Any] = {}
+        for call in calls:
+            results |= _inline(joint.module, call)
+        _reclassify(joint, set(calls), results)
+        new = {old.name: node.name for old, node in results.items() if isinstance(node, fx.Node)}
+        renamed = {old: new.get(name, name) for old, name in renamed.items()} | new
+    return renamed
+
+
+def _can_inline(node: fx.Node) -> bool:
+    if str(node.target) != "invoke_subgraph" or must_recompute(node):
+        return False
+    # Other bodies, such as a chunk of a loss, are apart so that they stay apart.
+    is_region = str(node.args[1]).startswith("partitioned_")
+    has_own_compiler = "nested_region_config" in node.meta.get("custom", {})
+    [body] = nodes.subgraphs(node)
+    is_plain = not any(map(nodes.has_unknown_size, body.graph.nodes))
+    return is_region and is_plain and not has_own_compiler
+
+
+def _inline(module: fx.GraphModule, call: fx.Node) -> dict[fx.Node, Any]:
+    """Returns what has taken the place of each of the call's results."""
+    graph, [body] = module.graph, nodes.subgraphs(call)
+    values: dict[fx.Node, Any] = dict(
+        zip(body.graph.find_nodes(op="placeholder"), call.args[2:], strict=True)
+    )
+    with graph.inserting_before(call):
+        for node in body.graph.nodes:
+            if node.op == "get_attr":
+                name = f"{call.args[1]}_{node.name}"
+                setattr(module, name, attrgetter(node.target)(body))
+                values[node] = graph.get_attr(name)
+                values[node].meta = dict(node.meta)
+            elif node.op == "call_function":
+                values[node] = graph.node_copy(node, values.__getitem__)
+                nodes.retrace(values[node])
+    outputs: Any = fx.map_arg(body.graph.output_node().args[0], values.__getitem__)
+    results = {user: outputs[user.args[1]] for user in call.users if user.target is getitem}
+    for old, new in results.items():
+        for user in list(old.users):
+            user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), _swap(old, new))
+        graph.erase_node(old)
+    attribute = call.all_input_nodes[0]
+    graph.erase_node(call)
+    if not attribute.users:
+        graph.erase_node(attribute)
+    return results
+
+
+def _swap(old: fx.Node, new: Any) -> Callable[[fx.Node], Any]:
+    return lambda node: new if node is old else node
+
+
+def _reclassify(joint: Joint, calls: set[fx.Node], results: dict[fx.Node, Any]) -> None:
+    present = set(joint.graph.nodes)
+
+    def successors(part: Iterable[fx.Node]) -> set[fx.Node]:
+        return {results.get(node, node) for node in part if node not in calls} & present
+
+    forward = successors(joint.forward)
+    for node in reversed(joint.graph.nodes):
+        if node in forward:
+            forward.update(node.all_input_nodes)
+    gradients = joint.gradient_nodes & present
+    for node in joint.graph.nodes:
+        if node in gradients:
+            gradients.update(node.users)
+    backward = successors(joint.backward) - forward | gradients
+    joint.forward = [node for node in joint.graph.nodes if node in forward]
+    joint.backward = [n for n in joint.graph.nodes if n in backward and n.op != "output"]
+    joint.gradient_nodes = gradients

@@ -1,0 +1,75 @@
+"""The tensors, weights and optimizers that exist, found through Python's garbage collector."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from haversack.pytorch.compat import runtime
+
+
+@dataclass(frozen=True)
+class LiveTensors:
+    live_bytes: int
+    """Of the tensors that Python can reach, their gradients, and DDP's buckets."""
+    weights: int
+    """Their number of elements, before any sharding."""
+    gradient_bytes: int
+    """What the weights that have no gradient yet will get."""
+    state_bytes: int
+    """An estimate of what the optimizers that have not run yet will allocate."""
+    has_optimizer: bool
+    trained: list[weakref.ref[Tensor]]
+    """The first and the last of the weights that take a gradient."""
+
+    @classmethod
+    def take(cls, device: torch.device) -> LiveTensors:
+        kinds = Tensor, Optimizer, nn.parallel.DistributedDataParallel
+        # Not isinstance, which would wake lazy modules and other proxies.
+        found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+        tensors = [
+            t for t in found if isinstance(t, Tensor) and not is_lazy(t) and runtime.is_real(t)
+        ]
+        weights = [each for each in tensors if isinstance(each, nn.Parameter)]
+        optimizers = [each for each in found if isinstance(each, Optimizer)]
+        gradients = [each.grad for each in tensors if each.is_leaf and each.grad is not None]
+        buckets = (
+            _bytes(_trained(each.parameters()), device)
+            for each in found
+            if isinstance(each, kinds[2]) and not (each.gradient_as_bucket_view and gradients)
+        )
+        return cls(
+            _bytes([*tensors, *gradients], device) + sum(buckets),
+            sum(weight.numel() for weight in weights),
+            _bytes((each for each in _trained(weights) if each.grad is None), device),
+            _state_bytes([each for each in optimizers if not getattr(each, "state", 1)], device),
+            bool(optimizers),
+            [weakref.ref(each) for each in _trained(weights)[:1] + _trained(weights)[-1:]],
+        )
+
+
+def _trained(weights: Iterable[Tensor]) -> list[Tensor]:
+    return [weight for weight in weights if weight.requires_grad]
+
+
+def _bytes(tensors: Iterable[Tensor], device: torch.device) -> int:
+    storages = (storage for tensor in tensors for storage in runtime.storages_of(tensor, device))
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def _state_bytes(optimizers: Iterable[Any], device: torch.device) -> int:
+    """Two moments for Adam's kin, and one for momentum. A wrapper shares its optimizer's groups."""
+    groups = {id(group): group for each in optimizers for group in each.param_groups}.values()
+    return sum(
+        (2 if "betas" in group else bool(group.get("momentum")))
+        * _bytes(_trained(group["params"]), device)
+        for group in groups
+    )

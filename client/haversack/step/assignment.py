@@ -1,0 +1,202 @@
+"""From an observed pass and a limit, an option for each of its calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import astuple, dataclass, replace
+
+import numpy as np
+
+from haversack.step.profile import CallMemory, Microbatch, PlanOption, Profile
+from haversack_solver.columns import Column
+from haversack_solver.step.problem import MAX_AMOUNT, Allocation, StepProblem
+
+Allocate = Callable[[StepProblem], Allocation]
+
+# Room that is left is worth a compilation if it is this fraction of the limit.
+_WORTH_COMPILING = 30
+
+
+def resized(seen: Microbatch, extent: int) -> Microbatch:
+    """As if its first call had this extent. What is outside may grow, but never shrinks."""
+    was = seen.calls[0].extent
+    calls = [
+        replace(call, extent=max(call.extent * extent // was, 1)) if call.extent > 1 else call
+        for call in seen.calls
+    ]
+    return Microbatch(tuple(calls), tuple(max(size * extent // was, size) for size in seen.outside))
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A pass, with an option for each call."""
+
+    profile: Profile
+    seen: Microbatch
+    options: Sequence[PlanOption]
+
+    @classmethod
+    def best(
+        cls,
+        profile: Profile,
+        seen: Microbatch,
+        limit: int,
+        allocate: Allocate,
+        open_to: Collection[str],
+    ) -> Assignment:
+        """The cheapest that fits, or else the lowest.
+
+        Only the graphs in `open_to` may take an option that is not compiled.
+        """
+        keys = list(_extents(seen))
+        offered = [
+            (key, option)
+            for key in keys
+            for option in profile.graphs[key].options
+            if option.request or key in open_to
+        ]
+
+        def within(limit: int) -> Assignment:
+            chosen = allocate(_problem(profile, seen, limit, offered)).options
+            return cls(profile, seen, [offered[number][1] for number in chosen])
+
+        best = within(limit)
+        while 200 * (best.planned_peak_bytes - limit) > best.planned_peak_bytes:
+            middle = (limit + best.planned_peak_bytes) // 2
+            if (tried := within(middle)).planned_peak_bytes <= middle:
+                best = tried
+            else:
+                limit = middle
+        return best
+
+    def by_kind(self) -> tuple[Column, Column]:
+        """Per moment: what the calls that wait have saved, and what the one that runs holds."""
+        saved, running = np.zeros((2, len(self.seen.outside) + 1), np.int64)
+        for call, held in zip(self.seen.calls, self._held(), strict=True):
+            saved[call.forward + 1 : call.backward] += held.saved
+            running[call.forward], running[call.backward] = held.forward, held.backward
+        return saved[:-1], running[:-1]
+
+    def totals(self) -> Column:
+        saved, running = self.by_kind()
+        totals: Column = self.profile.base_bytes + np.array(self.seen.outside) + saved + running
+        return totals
+
+    @property
+    def peak_bytes(self) -> int:
+        return int(self.totals().max())
+
+    @property
+    def planned_peak_bytes(self) -> int:
+        """Of the moments that a plan has any bearing on."""
+        return int(self.totals()[: max(call.backward for call in self.seen.calls) + 1].max())
+
+    @property
+    def cost(self) -> int:
+        return sum(option.cost for option in self.options)
+
+    @property
+    def loss_chunks(self) -> int:
+        return max(option.loss_chunks for option in self.options)
+
+    @property
+    def returned_bytes(self) -> int:
+        return sum(self.profile.graphs[key].returned_bytes for key in _extents(self.seen))
+
+    @property
+    def recomputed_share(self) -> float:
+        again = flops = 0
+        for call, option in zip(self.seen.calls, self.options, strict=True):
+            graph = self.profile.graphs[call.graph]
+            again += option.recomputed_flops * call.extent // option.extent
+            flops += graph.flops * call.extent // graph.extent
+        return min(again / max(flops, 1), 1.0)
+
+    def tailored(self, limit: int, open_to: Collection[str]) -> Assignment:
+        """With the room that is left, or lacking, given to graphs that may be compiled again.
+
+        Such a graph's calls get an option with no order, which holds all the room that they have.
+        """
+        assignment, extents = self, _extents(self.seen)
+        estimated = {
+            c.graph for c, o in zip(self.seen.calls, self.options, strict=True) if not o.request
+        }
+        for key in sorted(extents.keys() & {*open_to}, key=lambda key: (key not in estimated, key)):
+            pairs = enumerate(zip(self.seen.calls, assignment.options, strict=True))
+            own = [(number, option) for number, (call, option) in pairs if call.graph == key]
+            own = [each for each in own if not each[1].request] or own
+            numbers, option = [number for number, _ in own], max(own, key=lambda o: o[1].cost)[1]
+            uniform = assignment._with(numbers, option)
+            held = self.profile.graphs[key].held(option, extents[key])
+            room = uniform._room_for(numbers, held, limit)
+            gains = (
+                room.forward - held.forward,
+                room.saved - held.saved,
+                room.backward - held.backward,
+            )
+            spare = (limit - assignment.planned_peak_bytes) * _WORTH_COMPILING >= limit
+            # A graph with estimates has been offered its lowest plans already.
+            is_unknown = sum(not o.request for o in self.profile.graphs[key].options) < 2
+            is_over = is_unknown and assignment.planned_peak_bytes > limit and min(gains) < 0
+            if assignment.planned_peak_bytes > limit and not is_unknown:
+                room = CallMemory(*(size + size // 100 for size in astuple(held)))
+            if key in estimated or is_over or (spare and option.cost and min(gains) > 0):
+                wanted = replace(option, held=room, extent=extents[key], request=None)
+                assignment = assignment._with(numbers, wanted)
+        return assignment
+
+    def _with(self, numbers: Collection[int], option: PlanOption) -> Assignment:
+        options = [option if n in numbers else old for n, old in enumerate(self.options)]
+        return replace(self, options=options)
+
+    def _room_for(self, numbers: Sequence[int], held: CallMemory, limit: int) -> CallMemory:
+        """The most that each of these calls may hold, if all hold the same."""
+        slack = np.append(limit - self.totals(), MAX_AMOUNT)
+        calls = [self.seen.calls[number] for number in numbers]
+        starts, ends = [call.forward for call in calls], [call.backward for call in calls]
+        waiting, runs = np.zeros((2, len(slack)), np.int64)
+        runs[starts + ends] = 1
+        for call in calls:
+            waiting[call.forward + 1 : call.backward] += 1
+        more = int((slack // np.maximum(waiting + runs, 1))[waiting > 0].min(initial=limit))
+        more = max(more, -held.saved)
+        slack -= more * waiting
+        forward, backward = (int(min(slack[each].min(), limit)) for each in (starts, ends))
+        return CallMemory(
+            max(held.forward + forward, 1), held.saved + more, max(held.backward + backward, 1)
+        )
+
+    def _held(self) -> list[CallMemory]:
+        extents, graphs = _extents(self.seen), self.profile.graphs
+        pairs = zip(self.seen.calls, self.options, strict=True)
+        return [graphs[call.graph].held(option, extents[call.graph]) for call, option in pairs]
+
+
+def _extents(seen: Microbatch) -> dict[str, int]:
+    """All the calls of a graph are taken to be as large as the largest."""
+    extents = dict.fromkeys((call.graph for call in seen.calls), 1)
+    for call in seen.calls:
+        extents[call.graph] = max(extents[call.graph], call.extent)
+    return extents
+
+
+def _problem(
+    profile: Profile, seen: Microbatch, limit: int, offered: Sequence[tuple[str, PlanOption]]
+) -> StepProblem:
+    extents = _extents(seen)
+    numbers = {key: number for number, key in enumerate(extents)}
+    held = [profile.graphs[key].held(option, extents[key]) for key, option in offered]
+    costs = [-(-option.cost * extents[key] // option.extent) for key, option in offered]
+    unit = max(costs) // MAX_AMOUNT + 1
+    return StepProblem.of(
+        rooms=[min(limit - profile.base_bytes - size, MAX_AMOUNT) for size in seen.outside],
+        call_graphs=[numbers[call.graph] for call in seen.calls],
+        forward_moments=[call.forward for call in seen.calls],
+        backward_moments=[call.backward for call in seen.calls],
+        graphs=[numbers[key] for key, _ in offered],
+        forward_bytes=[each.forward for each in held],
+        saved_bytes=[each.saved for each in held],
+        backward_bytes=[each.backward for each in held],
+        costs=[-(-cost // unit) for cost in costs],
+        ready=[int(option.request is not None) for _, option in offered],
+    )
