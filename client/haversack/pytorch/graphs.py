@@ -12,7 +12,13 @@ from torch import fx
 from haversack.errors import brief, warn
 from haversack.pytorch import plan_cache, recorder
 from haversack.pytorch.check.surroundings import watched
-from haversack.pytorch.compat.compilation import Compilation, Notes, next_name, takes_activations
+from haversack.pytorch.compat.compilation import (
+    Compilation,
+    Notes,
+    PendingCompile,
+    next_name,
+    takes_activations,
+)
 from haversack.pytorch.compat.partition import Partition, is_nested
 from haversack.pytorch.policies import advice
 from haversack.pytorch.policies.budget import BudgetPolicy
@@ -21,7 +27,6 @@ from haversack.pytorch.policies.memory import MemoryPolicy
 from haversack.pytorch.policies.peak import PeakPolicy
 from haversack.pytorch.report import GraphReport, Outcome, from_cache, log, to_plain
 from haversack.pytorch.rewrites.loss.returned import with_ignorable
-from haversack.pytorch.runtime.variants import errand
 from haversack.settings import Settings
 from haversack_solver.peak.plan import GraphPlan
 
@@ -36,11 +41,10 @@ class Graphs:
         self.reports: list[GraphReport] = []
 
     def choose(self, partition: Partition, compilation: Compilation) -> list[fx.Node]:
-        settings = self._settings
-        sent = errand.get()
+        settings, pending = self._settings, compilation.pending
         if (settings.peak or settings.memory) and is_nested():
             return partition.default_cut  # The graph around it decides.
-        if settings.memory and sent is None:
+        if settings.memory and pending is None:
             return partition.default_cut  # It does not come from Dynamo, so its calls are not seen.
         is_kept = (settings.peak or settings.memory) and not settings.record
         name, is_further_part = next_name()
@@ -60,16 +64,16 @@ class Graphs:
             warning = f": the limit is not enforced, because of {brief(error)}"
             note = _note(report, [warning], returns_loss=True)
         compilation.notes.append(note)
-        self._add(report, note, is_further_part)
+        self._add(report, note, is_further_part, pending)
         return saved
 
     def _plan(
         self, partition: Partition, compilation: Compilation, name: str, kept_in: Path | None
     ) -> tuple[list[fx.Node], GraphReport, dict[str, Any]]:
-        settings, sent = self._settings, errand.get()
+        settings, pending = self._settings, compilation.pending
         arguments = partition, compilation, self.planner, settings
         kind = BudgetPolicy if settings.peak is None else PeakPolicy
-        policy = MemoryPolicy(*arguments, sent.request) if sent else kind(*arguments)
+        policy = MemoryPolicy(*arguments, pending.request) if pending else kind(*arguments)
         choice = policy.choose(name)
         report = choice.report
         if settings.record is not None:
@@ -86,10 +90,10 @@ class Graphs:
                 )
         return policy.apply(), report, note
 
-    def recall(self, notes: Notes) -> None:
+    def recall(self, notes: Notes, pending: PendingCompile | None) -> None:
         for note in notes:
             name, is_further_part = next_name()
-            self._add(from_cache(name, note["report"]), note, is_further_part)
+            self._add(from_cache(name, note["report"]), note, is_further_part, pending)
 
     def watch(self, compiled: Callable[..., Any], notes: Notes) -> Callable[..., Any]:
         report = self.reports[-1] if notes else None
@@ -108,7 +112,13 @@ class Graphs:
     def close(self) -> None:
         self.planner.close()
 
-    def _add(self, report: GraphReport, note: dict[str, Any], is_further_part: bool) -> None:
+    def _add(
+        self,
+        report: GraphReport,
+        note: dict[str, Any],
+        is_further_part: bool,
+        pending: PendingCompile | None,
+    ) -> None:
         for warning in note["warnings"]:
             warn(f"graph {report.name}{warning}")
         log(report)
@@ -116,8 +126,8 @@ class Graphs:
             log(f"graph {report.name}: recorded in {report.recording}")
         if self._settings.peak is not None and not self._warned_of_parts:
             self._warn_if_part_of_a_step(report.name, is_further_part, note["returns_loss"])
-        if sent := errand.get():
-            sent.name, sent.figures = report.name, note["figures"]
+        if pending:
+            pending.name, pending.figures = report.name, note["figures"]
         self.reports.append(report)
         for observer in self._observers:
             observer(report)

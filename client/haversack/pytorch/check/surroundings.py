@@ -37,8 +37,11 @@ def watched(compiled: Callable[..., Any], name: str, saved_bytes: int) -> Callab
     def run(*args: Any) -> Any:
         if runtime.has_saved_tensor_hooks():
             found(_HOOKED)
+        since = runtime.next_node_number()
         results = compiled(*args)
-        if _RETAINED in causes and (node := runtime.compiled_node(nodes.tensors_in(results))):
+        if _RETAINED in causes and (
+            node := runtime.compiled_node(nodes.tensors_in(results), since)
+        ):
             node.register_prehook(before_backward)
         return results
 

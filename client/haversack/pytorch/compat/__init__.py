@@ -11,6 +11,7 @@ nodes             what a node computes, and how large it is
 runtime           autograd's state, fake tensors and storages
 storageless_grad  a gradient of zeros that takes no memory
 profiler          the CPU allocator's events
+patches           the table of all that is replaced in torch, or read from its frames
 patching          replaces a function or a setting for a while
 """
 

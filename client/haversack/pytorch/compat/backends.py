@@ -6,6 +6,7 @@ on recompilations. DDP's buckets each come here alone.
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
@@ -16,12 +17,12 @@ import sympy
 import torch
 from torch import Tensor, fx
 from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.repro.after_dynamo import WrapBackendDebug
 from torch._dynamo.utils import get_metrics_context, preserve_rng_state
 from torch._functorch import config
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
 
-from haversack.pytorch.compat import nodes
+from haversack.pytorch.compat import nodes, patches
+from haversack.pytorch.compat.compilation import PendingCompile
 from haversack.pytorch.compat.partition import Solver
 from haversack.pytorch.compat.patching import holding, replaced
 
@@ -30,7 +31,7 @@ Compiled = Callable[..., Any]
 
 def install(adopt: Callable[[DynamoGraph], Compiled] | None) -> AbstractContextManager[None]:
     """`adopt` returns what Dynamo is to call for each graph. None puts PyTorch's own way back."""
-    stock = getattr(WrapBackendDebug.__call__, "haversack_wraps", WrapBackendDebug.__call__)
+    stock: Callable[..., Compiled] = patches.CALL_BACKEND.stock
 
     def call(backend: Any, module: fx.GraphModule, inputs: list[Any], **options: Any) -> Compiled:
         assert adopt is not None
@@ -38,8 +39,7 @@ def install(adopt: Callable[[DynamoGraph], Compiled] | None) -> AbstractContextM
             return stock(backend, module, inputs, **options)
         return adopt(DynamoGraph(functools.partial(stock, backend, **options), module, inputs))
 
-    vars(call)["haversack_wraps"] = stock
-    return replaced(WrapBackendDebug, "__call__", stock if adopt is None else call)
+    return patches.CALL_BACKEND.by(stock if adopt is None else call)
 
 
 def is_tracing() -> bool:
@@ -81,12 +81,14 @@ class DynamoGraph:
         """The values of its symbols in one call."""
         return tuple(arguments[position] for position in self._positions)
 
-    def compile(self, tag: str, sizes: tuple[int, ...]) -> tuple[Compiled, Callable[..., bool]]:
-        """With a test of the sizes that the code is valid for. `tag` joins the cache's key."""
+    def compile(self, pending: PendingCompile | None) -> tuple[Compiled, Callable[..., bool]]:
+        """With a test of the sizes that the code is valid for. Only a `pending` is planned."""
+        tag, sizes = (repr(pending.request), pending.request.sizes) if pending else ("", ())
         is_first, shapes = self._known_guards is None, self._fake_mode.shape_env
         solver = config.activation_memory_budget_solver
         with (
             nullcontext() if is_first else self._as_in_dynamo(),
+            _own_context(pending),
             # Ranks compile at times of their own, so they cannot wait for each other here.
             config.patch(
                 activation_memory_budget_solver=Solver(f"{solver}; {tag}")
@@ -146,6 +148,24 @@ class DynamoGraph:
             if not get_metrics_context().in_progress():
                 stack.enter_context(get_metrics_context())
             yield
+
+
+@contextmanager
+def _own_context(pending: PendingCompile | None) -> Iterator[None]:
+    """A compilation's backward half is compiled later, in the context that it had.
+
+    DDP's buckets share one, which hands out their lists of donated buffers by counting backward
+    compilations. If a bucket's code never runs, the others would get a neighbour's list, and
+    overwrite tensors that are still in use.
+    """
+    shared = TracingContext.get()
+    own = copy.copy(shared)
+    own.ddp_optimizer_ctx = None
+    if pending:
+        pending.attach(own)
+    with tracing(own):
+        yield
+    shared.fw_metadata = own.fw_metadata
 
 
 def _extent(values: Sequence[Any], known: set[Any]) -> Any:

@@ -5,19 +5,23 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
 from torch._functorch import config
 from torch._functorch._aot_autograd.logging_utils import track_graph_compiling
+from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._functorch._aot_autograd.utils import unlift_tokens
 from torch._guards import CompileContext, TracingContext
 
-from haversack.pytorch.compat import nodes
+from haversack.errors import warn
+from haversack.pytorch.compat import nodes, patches
 from haversack.pytorch.compat.partition import Halves, Joint
-from haversack.pytorch.compat.patching import callers, replaced
+from haversack.pytorch.compat.patching import replaced
 from haversack.pytorch.compat.programs import Interpreted, Program
+from haversack.step.profile import CompileRequest
 
 if TYPE_CHECKING:
     from haversack.pytorch.compat.lowering import Lowerings
@@ -32,6 +36,24 @@ def notes_of(metadata: Any) -> Notes:
     return notes
 
 
+@dataclass
+class PendingCompile:
+    """A request on its way to the policy, and the answer on its way back."""
+
+    request: CompileRequest
+    name: str = ""
+    figures: dict[str, Any] | None = None
+    """In built-in types, as the compile cache keeps them. None if the graph was not planned."""
+
+    def attach(self, context: TracingContext) -> None:
+        """The back end has no argument for it, so it travels with that compilation's context."""
+        vars(context)["haversack_pending"] = self
+
+    @staticmethod
+    def current() -> PendingCompile | None:
+        return getattr(TracingContext.try_get(), "haversack_pending", None)
+
+
 class Compilation:
     """Without arguments, it stands for a call of the partitioner that no compiler follows."""
 
@@ -41,9 +63,8 @@ class Compilation:
         self._state, self._capture, self._compilers = state, capture, compilers
         self._chosen: Lowerings | None = None
         self.notes = [] if state is None else notes_of(state.fw_metadata)
-        self.for_inductor = state is not None and any(
-            frame.f_globals.get("__name__") == "torch._inductor.compile_fx" for frame in callers()
-        )
+        self.pending = PendingCompile.current()
+        self.for_inductor = state is not None and _is_inductor(compilers[0])
 
     def compilers(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
         """The job's compilers, which are unchanged until a trial is adopted.
@@ -166,9 +187,17 @@ def next_name() -> tuple[str, bool]:
 
 def takes_activations() -> bool:
     """Whether the graph being compiled is called on a result of differentiable code outside it."""
-    entry = next((f for f in callers() if f.f_code.co_name == "aot_module_simplified"), None)
+    entry = patches.AOT_ENTRY.innermost()
     inputs = () if entry is None else entry.f_locals.get("args", ())
     return any(isinstance(value, torch.Tensor) and not value.is_leaf for value in inputs)
+
+
+def _is_inductor(compiler: Any) -> bool:
+    if patches.INDUCTOR.innermost():
+        return True
+    if isinstance(compiler, SerializableAOTDispatchCompiler):
+        warn("a graph reaches inductor by an unknown route, so its peak is only an estimate")
+    return False
 
 
 def _values(module: fx.GraphModule) -> list[Any]:

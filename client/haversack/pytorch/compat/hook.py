@@ -19,14 +19,13 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 from torch._dispatch.python import no_python_dispatcher
-from torch._functorch import aot_autograd, config, partitioners
-from torch._functorch._aot_autograd.aot_autograd_result import GenericAOTAutogradResult
+from torch._functorch import config, partitioners
 
 from haversack.errors import warn
-from haversack.pytorch.compat import NEWEST
-from haversack.pytorch.compat.compilation import Compilation, Notes, notes_of
+from haversack.pytorch.compat import NEWEST, patches
+from haversack.pytorch.compat.compilation import Compilation, Notes, PendingCompile, notes_of
 from haversack.pytorch.compat.partition import Joint, Partition, Solver, forced_choice
-from haversack.pytorch.compat.patching import configured, holding, replaced
+from haversack.pytorch.compat.patching import configured, holding
 from haversack_solver.errors import Error
 
 Compiled = Callable[..., Any]
@@ -38,7 +37,7 @@ class Listener(Protocol):
     def choose(self, partition: Partition, compilation: Compilation) -> list[fx.Node]:
         """The nodes to save."""
 
-    def recall(self, notes: Notes) -> None:
+    def recall(self, notes: Notes, pending: PendingCompile | None) -> None:
         """A graph came from the compile cache, with the notes that its compilation was given."""
 
     def watch(self, compiled: Compiled, notes: Notes) -> Compiled:
@@ -51,16 +50,13 @@ def install(cache_key: str, budget: float | None, listener: Listener) -> ExitSta
     Installations nest, and must be closed in reverse order. Only the latest is called.
     """
     _check_partitioner()
+    patches.check()
     solver = Solver(cache_key)
     with ExitStack() as undo:
-        for owner, name, wrapper in (
-            (partitioners, "choose_saved_values_set", _choosing(solver, budget, listener)),
-            (partitioners, "_sync_decision_cross_ranks", _agreeing()),
-            (aot_autograd, "aot_stage2_compile", _compiling(listener)),
-            (GenericAOTAutogradResult, "wrap_post_compile", _loading(listener)),
-        ):
-            vars(wrapper)["haversack_wraps"] = _stock(getattr(owner, name))
-            undo.enter_context(replaced(owner, name, wrapper))
+        undo.enter_context(patches.CHOOSE_SAVED.by(_choosing(solver, budget, listener)))
+        undo.enter_context(patches.SYNC_RANKS.by(_agreeing()))
+        undo.enter_context(patches.COMPILE_JOINT.by(_compiling(listener)))
+        undo.enter_context(patches.LOAD_CACHED.by(_loading(listener)))
         undo.enter_context(configured(config, "activation_memory_budget_solver", solver))
         if budget is not None:
             # A new object, which `configured` can tell from an equal one.
@@ -69,7 +65,7 @@ def install(cache_key: str, budget: float | None, listener: Listener) -> ExitSta
 
 
 def _choosing(solver: Solver, budget: float | None, listener: Listener) -> Callable[..., Any]:
-    stock = _stock(partitioners.choose_saved_values_set)
+    stock = patches.CHOOSE_SAVED.stock
 
     def choose(joint_graph: fx.Graph, node_info: Any, memory_budget: float = 1) -> Any:
         joint = Joint.of(joint_graph, node_info)
@@ -95,7 +91,7 @@ def _choosing(solver: Solver, budget: float | None, listener: Listener) -> Calla
 
 
 def _agreeing() -> Callable[..., Any]:
-    stock = _stock(partitioners._sync_decision_cross_ranks)
+    stock = patches.SYNC_RANKS.stock
 
     def agree(*args: Any) -> Any:
         # Python's dispatcher holds the GIL, and on torch 2.10 a collective can then deadlock.
@@ -106,7 +102,7 @@ def _agreeing() -> Callable[..., Any]:
 
 
 def _compiling(listener: Listener) -> Callable[..., Any]:
-    stock = _stock(vars(aot_autograd)["aot_stage2_compile"])
+    stock = patches.COMPILE_JOINT.stock
 
     def compile_graph(
         state: Any,
@@ -134,13 +130,13 @@ def _compiling(listener: Listener) -> Callable[..., Any]:
 
 
 def _loading(listener: Listener) -> Callable[..., Any]:
-    stock = _stock(GenericAOTAutogradResult.wrap_post_compile)
+    stock = patches.LOAD_CACHED.stock
 
     def load(entry: Any, *args: Any, **kwargs: Any) -> Any:
         compiled = stock(entry, *args, **kwargs)
         if entry.compiled_bw is None:
             return compiled
-        listener.recall(notes := notes_of(entry.runtime_metadata))
+        listener.recall(notes := notes_of(entry.runtime_metadata), PendingCompile.current())
         return listener.watch(compiled, notes)
 
     return load
@@ -148,9 +144,10 @@ def _loading(listener: Listener) -> Callable[..., Any]:
 
 def _check_partitioner() -> None:
     """Fail at `register`, not in mid-compile, if a newer torch has moved what is relied on."""
-    choose = _stock(getattr(partitioners, "choose_saved_values_set", None))
-    caller = getattr(partitioners, "_optimize_runtime_with_given_memory", None)
-    compile_graph = _stock(getattr(aot_autograd, "aot_stage2_compile", None))
+    caller = getattr(partitioners, patches.SOLVER_CALLER.name, None)
+    choose, compile_graph = (
+        patch.is_there() and patch.stock for patch in (patches.CHOOSE_SAVED, patches.COMPILE_JOINT)
+    )
     if not (
         _parameters(choose) == ["joint_graph", "node_info", "memory_budget"]
         and "runtimes" in _parameters(caller)
@@ -165,7 +162,3 @@ def _check_partitioner() -> None:
 
 def _parameters(function: Any) -> list[str]:
     return list(inspect.signature(function).parameters) if function else []
-
-
-def _stock(function: Any) -> Any:
-    return getattr(function, "haversack_wraps", function)

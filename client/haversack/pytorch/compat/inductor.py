@@ -18,22 +18,19 @@ from typing import Any
 import torch
 from torch import fx
 from torch._inductor import config
-from torch._inductor.fx_passes import post_grad
 from torch._inductor.graph import GraphLowering
-from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 
-from haversack.pytorch.compat import nodes
-from haversack.pytorch.compat.patching import replaced
+from haversack.pytorch.compat import nodes, patches
 from haversack.release import release
 
 # What one fusion may hold early, as a share of the activations and gradients that cross the graph.
 _SLACK = 0.04
 _LONGEST_PULL = 256
 
-_stock_channels_last = GraphLowering.find_nodes_prefer_channels_last
-_stock_veto = Scheduler.can_fusion_increase_peak_memory
-_stock_prefers_unmerged: Any = post_grad.should_prefer_unfused_addmm
+_stock_channels_last = patches.CHANNELS_LAST.stock
+_stock_veto = patches.FUSION_VETO.stock
+_stock_prefers_unmerged = patches.UNFUSED_ADDMM.stock
 
 
 def prefers_channels_last(module: fx.GraphModule) -> bool:
@@ -60,9 +57,9 @@ class Changes:
         with (
             config.patch(settings),
             torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
-            replaced(Scheduler, "can_fusion_increase_peak_memory", _veto),
-            replaced(post_grad, "should_prefer_unfused_addmm", _prefers_unmerged),
-            replaced(GraphLowering, "find_nodes_prefer_channels_last", _in_channels_last),
+            patches.FUSION_VETO.by(_veto),
+            patches.UNFUSED_ADDMM.by(_prefers_unmerged),
+            patches.CHANNELS_LAST.by(_in_channels_last),
         ):
             yield
 

@@ -18,8 +18,7 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._inductor import config, ir
 from torch._inductor.graph import GraphLowering
 
-from haversack.pytorch.compat import inductor
-from haversack.pytorch.compat.patching import replaced
+from haversack.pytorch.compat import inductor, patches
 from haversack.pytorch.compat.programs import Generated, Interpreted, Program
 from haversack_solver.errors import Error
 
@@ -88,8 +87,8 @@ def _stopping(module: fx.GraphModule) -> Iterator[None]:
         return compile_to_module(lowering)
 
     with (
-        replaced(GraphLowering, "run", noted),
-        replaced(GraphLowering, "compile_to_module", stopped),
+        patches.LOWER.by(noted),
+        patches.BUILD.by(stopped),
     ):
         yield
 
@@ -104,7 +103,7 @@ def _taking_over(lowered: _Lowered, module: fx.GraphModule) -> Iterator[None]:
         vars(lowering).update(vars(lowered.lowering), codegen=lambda: lowered.code)
         return None
 
-    with replaced(GraphLowering, "run", skipped):
+    with patches.LOWER.by(skipped):
         yield
 
 

@@ -17,8 +17,8 @@ from torch._inductor import custom_graph_pass
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx._lazy_graph_module import _make_graph_module
 
-from haversack.pytorch.compat import nodes
-from haversack.pytorch.compat.patching import callers, holding, replaced
+from haversack.pytorch.compat import nodes, patches
+from haversack.pytorch.compat.patching import holding
 from haversack_solver.errors import Error
 
 
@@ -67,7 +67,7 @@ class Joint:
         """What all ranks save, if told to agree. Their graphs must not yet differ by plan."""
         if not self.is_shared:
             return saved
-        with replaced(partitioners, "_size_of", nodes.size_of):
+        with patches.SIZE_OF.by(nodes.size_of):
             return list(partitioners._sync_decision_cross_ranks(self.graph, saved))
 
 
@@ -116,7 +116,7 @@ class Partition:
     @cached_property
     def default_cut(self) -> list[fx.Node]:
         """The nodes that PyTorch saves without a budget."""
-        with replaced(partitioners, "_size_of", nodes.size_of):
+        with patches.SIZE_OF.by(nodes.size_of):
             return list(self._choose(self.joint.graph, self._info, memory_budget=1))
 
     def has_default(self) -> bool:
@@ -127,7 +127,7 @@ class Partition:
         """The nodes that PyTorch would save at `budget`. It may not need to call `answer`."""
         with (
             holding(_answer, answer),
-            replaced(partitioners, "_size_of", nodes.size_of),
+            patches.SIZE_OF.by(nodes.size_of),
             _as_items(costly),
         ):
             return list(self._choose(self.joint.graph, self._info, memory_budget=budget))
@@ -155,16 +155,12 @@ class Partition:
 
 def is_nested() -> bool:
     """Whether the graph being partitioned is the body of an operator in another."""
-    return any(
-        frame.f_code.co_name == "run_joint_graph_passes_on_hops"
-        or frame.f_globals.get("__name__") == "torch._higher_order_ops.partitioner"
-        for frame in callers()
-    )
+    return bool(patches.NESTED_REGION.innermost() or patches.NESTED_OPERATOR.innermost())
 
 
 def _partitioner_arguments() -> dict[str, Any]:
-    name = partitioners.min_cut_rematerialization_partition.__name__
-    return next((dict(frame.f_locals) for frame in callers() if frame.f_code.co_name == name), {})
+    frame = patches.PARTITIONER.innermost()
+    return dict(frame.f_locals) if frame else {}
 
 
 @contextmanager
@@ -186,8 +182,8 @@ def _as_items(costly: Mapping[fx.Node, Work]) -> Iterator[None]:
         return 1 if is_added and node not in costly else estimate(node)
 
     with (
-        replaced(partitioners, "get_default_op_list", lambda: operators),
-        replaced(partitioners, "estimate_runtime", estimate_runtime),
+        patches.OPERATOR_LIST.by(lambda: operators),
+        patches.ESTIMATE_RUNTIME.by(estimate_runtime),
     ):
         yield
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from haversack.pytorch.compat.patching import replaced
+from haversack.pytorch.compat import patches
 
 _MARK = "haversack mark"
 
@@ -54,4 +54,4 @@ def giving_way(stop_ours: Callable[[], None]) -> AbstractContextManager[None]:
         stop_ours()
         return stock(profiler)
 
-    return replaced(profile, "_prepare_trace", prepare)
+    return patches.PREPARE_PROFILER.by(prepare)

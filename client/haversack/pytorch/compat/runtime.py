@@ -17,6 +17,8 @@ from torch.utils._python_dispatch import (
     is_traceable_wrapper_subclass,
 )
 
+from haversack.pytorch.compat import patches
+
 DispatchMode = TorchDispatchMode
 
 FREES_INCOMING_GRADIENTS = hasattr(torch.autograd.Function, "boxed_grads_call")
@@ -51,11 +53,28 @@ def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-def compiled_node(results: Any) -> Any:
-    """Autograd's node for the call of a compiled graph that gave these results, or None."""
-    made = [node for each in results if (node := getattr(each, "grad_fn", None))]
-    made += [node.next_functions[0][0] for node in made if "IgnorableLogits" in node.name()]
-    return next((each for each in made if "CompiledFunction" in each.name()), None)
+def next_node_number() -> int:
+    """Autograd numbers each thread's nodes in the order in which they are made."""
+    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+
+
+def compiled_node(results: Any, since: int) -> Any:
+    """Autograd's node for the compiled call that began at node number `since`, or None."""
+    now = next_node_number()
+    pending, seen = [getattr(each, "grad_fn", None) for each in results], set()
+    while pending:
+        # A result may be a view that is made after the graph has run.
+        if (
+            (node := pending.pop()) is None
+            or node in seen
+            or not since <= node._sequence_nr() < now
+        ):
+            continue
+        if patches.AUTOGRAD_NODE.name in node.name():
+            return node
+        seen.add(node)
+        pending += [each for each, _ in node.next_functions]
+    return None
 
 
 def version_of(tensor: torch.Tensor | None) -> int:

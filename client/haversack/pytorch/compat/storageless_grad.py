@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch._aot_autograd import runtime_wrappers
+
+from haversack.pytorch.compat import patches
 
 _MARK = "haversack_may_be_storageless"
 
@@ -34,7 +35,7 @@ def zeros(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor
 @functools.cache
 def _install() -> None:
     """For good, since graphs outlive their registration. Other gradients pass as before."""
-    stock = runtime_wrappers.coerce_to_expected_memory_format
+    stock = patches.COERCE_TANGENT.stock
     reinterpret = vars(torch._C._dynamo.guards)["_reinterpret_tensor"]
 
     def coerce(x: Tensor, memory_format: Any) -> Any:
@@ -43,4 +44,4 @@ def _install() -> None:
         layout = stock(torch.empty_strided(x.shape, x.stride(), device="meta"), memory_format)
         return reinterpret(x.new_empty(0), layout.shape, layout.stride())
 
-    vars(runtime_wrappers)["coerce_to_expected_memory_format"] = coerce
+    patches.COERCE_TANGENT.for_good(coerce)

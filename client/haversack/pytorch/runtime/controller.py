@@ -70,7 +70,7 @@ class Controller:
             if source.key in job.profile.graphs:
                 source.keep()  # As in the later compilation that it is to find in the cache.
         if job is None or order is None:
-            return source.compile("", ())[0]
+            return source.compile(None)[0]
         variants = Variants(source, job.profile)
         compiled, option = variants.compile(order)
         if option is None:

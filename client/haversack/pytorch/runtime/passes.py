@@ -57,9 +57,10 @@ class Tracker:
         call = _Call(graph, extent, option)
         self.calls.append(call)
         call.forward = self._mark()
+        since = runtime.next_node_number()
         results = compiled(*args)
         self._mark()
-        if (node := runtime.compiled_node(results)) is not None:
+        if (node := runtime.compiled_node(results, since)) is not None:
             call.node = weakref.ref(node)
             node.register_prehook(functools.partial(self._before_backward, call))
         return results

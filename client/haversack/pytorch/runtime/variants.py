@@ -3,26 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 from haversack.pytorch.compat.backends import Compiled, DynamoGraph
-from haversack.pytorch.compat.patching import holding
+from haversack.pytorch.compat.compilation import PendingCompile
 from haversack.step.profile import CallMemory, CompileRequest, GraphProfile, PlanOption, Profile
-
-
-@dataclass
-class PendingCompile:
-    """An order on its way to the policy, and the answer on its way back."""
-
-    request: CompileRequest
-    name: str = ""
-    figures: dict[str, Any] | None = None
-    """In built-in types, as the compile cache keeps them. None if the graph was not planned."""
-
-
-errand: ContextVar[PendingCompile | None] = ContextVar("haversack_errand", default=None)
 
 
 class Variants:
@@ -47,8 +32,7 @@ class Variants:
     def compile(self, order: CompileRequest) -> tuple[Compiled, PlanOption | None]:
         """The option is None for a graph that has no plan, such as one without gradients."""
         source, sent = self.source, PendingCompile(order)
-        with holding(errand, sent):
-            self._compiled[order] = compiled, _ = source.compile(repr(order), order.sizes)
+        self._compiled[order] = compiled, _ = source.compile(sent)
         if (figures := sent.figures) is None:
             return compiled, None
         extent = source.extent(order.sizes or source.traced_sizes)

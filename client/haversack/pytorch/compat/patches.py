@@ -1,0 +1,138 @@
+"""Every place where Haversack replaces a part of torch, or reads one of its stack frames.
+
+A patch is applied through its entry here, so the table is complete. It is checked at registration:
+a release of torch that has moved an entry gets a warning, and not a plan that is silently wrong.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import re
+import sys
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+
+from haversack.errors import warn
+from haversack.pytorch.compat.patching import callers, replaced
+
+
+@dataclass(frozen=True)
+class Patch:
+    module: str
+    name: str
+    """A function, or `Class.method`."""
+
+    @property
+    def stock(self) -> Any:
+        """PyTorch's own, even while it is replaced."""
+        current = getattr(*self._place())
+        return getattr(current, "haversack_wraps", current)
+
+    def by(self, function: Any) -> AbstractContextManager[None]:
+        """Replaces it until the context ends."""
+        if function is not self.stock:
+            vars(function)["haversack_wraps"] = self.stock
+        return replaced(*self._place(), function)
+
+    def for_good(self, function: Any) -> None:
+        vars(function)["haversack_wraps"] = self.stock
+        setattr(*self._place(), function)
+
+    def is_there(self) -> bool:
+        # Inductor takes a second to import, and may start its workers when it is.
+        if self.module not in sys.modules:
+            return _mentions(self.module, *self.name.split("."))
+        try:
+            return callable(self.stock)
+        except AttributeError:
+            return False
+
+    def _place(self) -> tuple[Any, str]:
+        *owners, name = self.name.split(".")
+        return functools.reduce(getattr, owners, importlib.import_module(self.module)), name
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A function that is looked for among the callers, or a class that is known by its name."""
+
+    module: str
+    name: str
+    variables: tuple[str, ...] = ()
+
+    def innermost(self) -> FrameType | None:
+        frames = (frame for frame in callers() if frame.f_code.co_name == self.name)
+        return next(
+            (each for each in frames if each.f_globals.get("__name__") == self.module), None
+        )
+
+    def is_there(self) -> bool:
+        return _mentions(self.module, f"(def|class) {self.name}", *self.variables)
+
+
+_PARTITIONERS = "torch._functorch.partitioners"
+_AOT = "torch._functorch.aot_autograd"
+_WRAPPERS = "torch._functorch._aot_autograd.runtime_wrappers"
+_LOWERING = "torch._inductor.graph"
+
+# While registered.
+CHOOSE_SAVED = Patch(_PARTITIONERS, "choose_saved_values_set")
+SYNC_RANKS = Patch(_PARTITIONERS, "_sync_decision_cross_ranks")
+COMPILE_JOINT = Patch(_AOT, "aot_stage2_compile")
+LOAD_CACHED = Patch(
+    "torch._functorch._aot_autograd.aot_autograd_result",
+    "GenericAOTAutogradResult.wrap_post_compile",
+)
+CALL_BACKEND = Patch("torch._dynamo.repro.after_dynamo", "WrapBackendDebug.__call__")
+PREPARE_PROFILER = Patch("torch.autograd.profiler", "profile._prepare_trace")
+# While PyTorch's own cut is computed.
+SIZE_OF = Patch(_PARTITIONERS, "_size_of")
+OPERATOR_LIST = Patch(_PARTITIONERS, "get_default_op_list")
+ESTIMATE_RUNTIME = Patch(_PARTITIONERS, "estimate_runtime")
+# While inductor lowers a half.
+LOWER = Patch(_LOWERING, "GraphLowering.run")
+BUILD = Patch(_LOWERING, "GraphLowering.compile_to_module")
+CHANNELS_LAST = Patch(_LOWERING, "GraphLowering.find_nodes_prefer_channels_last")
+FUSION_VETO = Patch("torch._inductor.scheduler", "Scheduler.can_fusion_increase_peak_memory")
+UNFUSED_ADDMM = Patch("torch._inductor.fx_passes.post_grad", "should_prefer_unfused_addmm")
+# For good, since graphs outlive their registration.
+COERCE_TANGENT = Patch(_WRAPPERS, "coerce_to_expected_memory_format")
+
+INDUCTOR = Frame("torch._inductor.compile_fx", "compile_fx")
+AOT_ENTRY = Frame(_AOT, "aot_module_simplified", ("args",))
+PARTITIONER = Frame(
+    _PARTITIONERS,
+    "min_cut_rematerialization_partition",
+    ("_joint_inputs", "num_fwd_outputs", "static_lifetime_input_indices"),
+)
+SOLVER_CALLER = Frame(_PARTITIONERS, "_optimize_runtime_with_given_memory", ("runtimes",))
+NESTED_REGION = Frame(
+    "torch._functorch._aot_autograd.graph_compile", "run_joint_graph_passes_on_hops"
+)
+NESTED_OPERATOR = Frame("torch._higher_order_ops.partitioner", "create_partitioned_graph")
+AUTOGRAD_NODE = Frame(_WRAPPERS, "CompiledFunction")
+
+TABLE = [entry for entry in list(globals().values()) if isinstance(entry, Patch | Frame)]
+
+
+def check() -> None:
+    if moved := [f"{entry.module}.{entry.name}" for entry in TABLE if not entry.is_there()]:
+        warn(
+            f"torch {torch.__version__} no longer has {', '.join(moved)}, so limits may not hold: "
+            "upgrade Haversack"
+        )
+
+
+def _mentions(module: str, *words: str) -> bool:
+    try:
+        spec: Any = importlib.util.find_spec(module)
+        source = spec.loader.get_source(module)
+    except (AttributeError, ImportError):
+        return False
+    return all(re.search(rf"{word}\b", source) for word in words)
