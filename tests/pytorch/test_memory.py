@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import haversack
 from haversack import HaversackWarning, resources
-from haversack.pytorch.runtime.meters import AcceleratorMeter, Reading
+from haversack.pytorch.runtime.meters import AcceleratorMeter
+from haversack.step.interfaces import Reading
 from tests.pytorch.steps import Block, blocks
 
 pytestmark = pytest.mark.filterwarnings("error::haversack.HaversackWarning")

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 
@@ -64,6 +65,22 @@ def test_lengths_that_vary_with_the_longest_coming_late(tmp_path):
 def test_two_ranks_with_different_lengths(tmp_path, job):
     planned, _ = limited(tmp_path, *job, ranks=2)
     assert job != ["ddp"] or "/0.2:" in planned.log
+
+
+def test_ddps_buckets_keep_their_own_donated_buffers_in_a_second_run(tmp_path):
+    plain = run(tmp_path, "ddp_job.py")
+    flags = [f"--memory={max(plain.of('peak')) * 80 // 100}"]
+    for _ in range(2):
+        planned = run(tmp_path, "ddp_job.py", flags=flags)
+        assert "/0.4:" in planned.log
+        for got, expected in zip(planned.of("gradients"), plain.of("gradients"), strict=True):
+            assert got == pytest.approx(expected, rel=1e-5)
+        lists = planned.of("donated")[-1].values()
+        assert lists
+        assert all(each == same[0] for same in lists for each in same)
+        # Only the profile stays, so some buckets are compiled for a plan that never runs.
+        for cache in ("aotautograd", "fxgraph", "haversack/graphs"):
+            shutil.rmtree(tmp_path / "cache" / cache, ignore_errors=True)
 
 
 @pytest.mark.parametrize("tuning", ["full", "lora"])

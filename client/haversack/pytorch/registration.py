@@ -13,7 +13,7 @@ from typing import Literal
 from haversack.pytorch.compat import backends, hook
 from haversack.pytorch.graphs import Graphs
 from haversack.pytorch.report import GraphReport, log
-from haversack.pytorch.runtime.controller import Controller
+from haversack.pytorch.runtime.job import Job
 from haversack.remote.credentials import TLS, Token
 from haversack.settings import Settings
 from haversack.step.report import StepReport
@@ -85,7 +85,7 @@ class Registration:
             settings = replace(settings, record=_open[-1]._settings.record)
         self._settings: Settings = settings
         self._graphs = Graphs(settings, observers)
-        self._controller = Controller(settings, self._graphs.planner) if settings.memory else None
+        self._job = Job(settings, self._graphs.planner) if settings.memory else None
         self._superseded = False
         with _lock:
             self._undo = self._install()
@@ -107,7 +107,7 @@ class Registration:
     @property
     def step(self) -> StepReport | None:
         """Under `memory`: the latest step that was measured, if any."""
-        return self._controller.report if self._controller else None
+        return self._job.report if self._job else None
 
     def close(self) -> None:
         """Give PyTorch its earlier settings back. Graphs already compiled keep their plans."""
@@ -121,8 +121,8 @@ class Registration:
             for later in _open[position:]:
                 later._undo = later._install()
         atexit.unregister(self.close)
-        if self._controller:
-            self._controller.close()
+        if self._job:
+            self._job.close()
         self._graphs.close()
         if not (self.graphs or self._superseded or observers):
             log(
@@ -139,7 +139,5 @@ class Registration:
 
     def _install(self) -> ExitStack:
         undo = hook.install(self._settings.cache_key(), self._settings.budget, self._graphs)
-        undo.enter_context(
-            self._controller.install() if self._controller else backends.install(None)
-        )
+        undo.enter_context(self._job.install() if self._job else backends.install(None))
         return undo

@@ -92,6 +92,10 @@ class Assignment:
         return int(self.totals()[: max(call.backward for call in self.seen.calls) + 1].max())
 
     @property
+    def is_compiled(self) -> bool:
+        return all(option.request for option in self.options)
+
+    @property
     def cost(self) -> int:
         return sum(option.cost for option in self.options)
 

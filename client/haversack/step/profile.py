@@ -96,6 +96,17 @@ class Profile:
     def base_bytes(self) -> int:
         return self.resident_bytes + self.carried_bytes
 
+    def add(self, key: str, compiled: GraphProfile) -> PlanOption:
+        """Takes in a compilation of a graph, whose own option is its last, and returns that."""
+        *estimates, own = compiled.options
+        graph = self.graphs.setdefault(key, compiled)
+        graph.returned_bytes = compiled.returned_bytes
+        kept = [option for option in graph.options if option.request not in (None, own.request)]
+        # The latest estimates are those of the most likely sizes.
+        estimates = estimates or [option for option in graph.options if not option.request]
+        graph.options = [*kept, *estimates, own]
+        return own
+
     def target_for(self, limit: int) -> int:
         return limit * (1000 - self.overhead) // 1000
 

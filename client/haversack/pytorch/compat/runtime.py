@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,11 @@ def only(mode: AbstractContextManager[Any]) -> Iterator[None]:
 
 def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """During a backward pass: calls it once all of that pass has run."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def next_node_number() -> int:

@@ -14,18 +14,13 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from haversack.pytorch.compat import runtime
+from haversack.step.interfaces import Inventory
 
 
 @dataclass(frozen=True)
 class LiveTensors:
-    live_bytes: int
-    """Of the tensors that Python can reach, their gradients, and DDP's buckets."""
-    weights: int
-    """Their number of elements, before any sharding."""
-    gradient_bytes: int
-    """What the weights that have no gradient yet will get."""
-    state_bytes: int
-    """An estimate of what the optimizers that have not run yet will allocate."""
+    inventory: Inventory
+    """Live are the tensors that Python can reach, their gradients, and DDP's buckets."""
     has_optimizer: bool
     trained: list[weakref.ref[Tensor]]
     """The first and the last of the weights that take a gradient."""
@@ -46,14 +41,14 @@ class LiveTensors:
             for each in found
             if isinstance(each, kinds[2]) and not (each.gradient_as_bucket_view and gradients)
         )
-        return cls(
+        inventory = Inventory(
             _bytes([*tensors, *gradients], device) + sum(buckets),
             sum(weight.numel() for weight in weights),
             _bytes((each for each in _trained(weights) if each.grad is None), device),
             _state_bytes([each for each in optimizers if not getattr(each, "state", 1)], device),
-            bool(optimizers),
-            [weakref.ref(each) for each in _trained(weights)[:1] + _trained(weights)[-1:]],
         )
+        ends = _trained(weights)[:1] + _trained(weights)[-1:]
+        return cls(inventory, bool(optimizers), [weakref.ref(each) for each in ends])
 
 
 def _trained(weights: Iterable[Tensor]) -> list[Tensor]:

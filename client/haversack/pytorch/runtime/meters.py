@@ -5,41 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
 
 from haversack import resources
 from haversack.pytorch.compat import profiler
 from haversack.pytorch.runtime.live_tensors import LiveTensors
-
-
-class Reading(NamedTuple):
-    """From one mark to the next."""
-
-    start: int
-    peak: int
-    is_exact: bool
-    """Otherwise `peak` is an upper bound."""
-
-
-class Meter(Protocol):
-    overhead: int
-    """As in `Profile`."""
-
-    def capacity(self) -> tuple[int, int]:
-        """The device's bytes, and those that this process's tensors could have, less a reserve."""
-
-    def glance(self) -> tuple[int, int] | None:
-        """The bytes in use and their highest ever, if that costs next to nothing."""
-
-    def start(self) -> int | None:
-        """Set the first mark. Returns the bytes in use, or None if it cannot measure now."""
-
-    def mark(self) -> None: ...
-
-    def stop(self, is_doubted: bool = False) -> list[Reading]:
-        """`is_doubted` after a pass that was not observed. The list is empty if it lost count."""
+from haversack.step.interfaces import Meter, Reading
 
 
 def meter_for(device: torch.device) -> Meter:
@@ -86,7 +59,7 @@ class CpuMeter:
         return [] if is_doubted and 100 * (live - self._census()) > live else readings
 
     def _census(self) -> int:
-        return LiveTensors.take(torch.device("cpu")).live_bytes
+        return LiveTensors.take(torch.device("cpu")).inventory.live_bytes
 
 
 class AcceleratorMeter:

@@ -1,0 +1,31 @@
+"""Where a job stands with its controller."""
+
+import enum
+
+
+class Phase(enum.Enum):
+    UNKNOWN = enum.auto()
+    """The first step. Each call gets the plan with which the step is likely to hold least."""
+    REMEMBERED = enum.auto()
+    """The first step, with an earlier run's profile. Its plans are used, and none is added."""
+    MEASURING = enum.auto()
+    """The latest step that was measured changed a plan."""
+    SETTLED = enum.auto()
+    """The latest step that was measured changed no plan."""
+    CLOSED = enum.auto()
+    """The registration has ended. Graphs keep the plans that they have."""
+    FAILED = enum.auto()
+    """Haversack itself has failed. Graphs run their first plans."""
+
+    @property
+    def is_first_step(self) -> bool:
+        return self in (Phase.UNKNOWN, Phase.REMEMBERED)
+
+    @property
+    def is_active(self) -> bool:
+        return self not in (Phase.CLOSED, Phase.FAILED)
+
+    @property
+    def may_compile(self) -> bool:
+        """The first step has no optimizer state, so the room for a new plan is not known in it."""
+        return self in (Phase.MEASURING, Phase.SETTLED)
