@@ -5,10 +5,14 @@ usually sees its own cgroup at the root of the mount, whatever path /proc names.
 that exists covers all of these.
 """
 
+import ctypes
+import functools
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 _ROOT = Path("/")
 
@@ -72,3 +76,25 @@ def _read(file: Path) -> str:
         return file.read_text()
     except OSError:
         return ""
+
+
+class _HeapInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _NAMES.split())
+
+
+def heap_in_use() -> int:
+    """The bytes that `malloc` has handed out, in microseconds. 0 without glibc 2.33 or later."""
+    if (read := _mallinfo()) is None:
+        return 0
+    info = read()
+    return int(info.uordblks + info.hblkhd)
+
+
+@functools.cache
+def _mallinfo() -> Any:
+    if read := sys.platform == "linux" and getattr(ctypes.CDLL(None), "mallinfo2", None):
+        read.restype = _HeapInfo
+    return read or None

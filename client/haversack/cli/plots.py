@@ -76,7 +76,7 @@ def _curve(
 def draw_kinds(assignment: Assignment, limit: int, folder: str, path: Path) -> None:
     figure = Figure((8, 4.8), layout="constrained")
     axes = figure.subplots()
-    totals, (saved, running) = assignment.totals(), assignment.by_kind()
+    totals, (saved, running) = assignment.totals(), assignment.by_kind
     unit, scale = _unit(assignment.peak_bytes)
     resident = np.minimum(totals, assignment.profile.resident_bytes)
     tops = {

@@ -66,7 +66,7 @@ def solve(step: Step, memory: str | None, plot: Path | None, as_json: bool) -> N
             {
                 "Memory": format_size(limit),
                 "Peak": "{}, against {} without a limit".format(*peaks),
-                "Resident": f"{format_size(profile.resident_bytes)} of weights and optimizer",
+                "Resident": f"{format_size(profile.resident_bytes)} held between steps",
                 "Recomputed": f"{output.percent(assignment.recomputed_share)} of the forward flops",
                 **output.loss_fact(assignment.loss_chunks),
             }
@@ -115,5 +115,5 @@ def _by_graph(assignment: Assignment) -> list[tuple[str, int, int]]:
     for call, option in zip(assignment.seen.calls, assignment.options, strict=True):
         graph = assignment.profile.graphs[call.graph]
         _, calls, saved = rows.get(call.graph, ("", 0, 0))
-        rows[call.graph] = graph.name, calls + 1, saved + graph.held(option, call.extent).saved
+        rows[call.graph] = graph.name, calls + 1, saved + graph.held(option, call.size).saved
     return list(rows.values())

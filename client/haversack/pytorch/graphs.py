@@ -73,7 +73,7 @@ class Graphs:
         settings, pending = self._settings, compilation.pending
         arguments = partition, compilation, self.planner, settings
         kind = BudgetPolicy if settings.peak is None else PeakPolicy
-        policy = MemoryPolicy(*arguments, pending.request) if pending else kind(*arguments)
+        policy = MemoryPolicy(*arguments, pending) if pending else kind(*arguments)
         choice = policy.choose(name)
         report = choice.report
         if settings.record is not None:

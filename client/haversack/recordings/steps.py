@@ -8,19 +8,24 @@ from typing import Any
 
 from haversack.recordings.recording import read_json, write_whole
 from haversack.step.profile import (
+    MOST_POWER,
     Call,
     CallMemory,
     CompileRequest,
     GraphProfile,
+    Growth,
     Microbatch,
     PlanOption,
     Profile,
+    Rows,
+    Size,
 )
 from haversack_solver.errors import InvalidProblem
 from haversack_solver.step.problem import MAX_AMOUNT
 
 FORMAT = "haversack-step"
 VERSION = 1
+_PARTS = "forward", "saved", "backward"
 
 
 def write(profile: Profile, path: Path) -> None:
@@ -53,7 +58,13 @@ def _option_entry(option: PlanOption) -> dict[str, Any]:
         "recomputed_flops": option.recomputed_flops,
         "order": option.request and _request_entry(option.request),
         "loss_chunks": option.loss_chunks,
+        **({"growth": _growth_entry(option.growth)} if option.growth else {}),
     }
+
+
+def _growth_entry(growth: Growth) -> dict[str, Any]:
+    rows = {"forward": growth.forward, "saved": growth.saved, "backward": growth.backward}
+    return {"dims": growth.dims, "powers": growth.powers, **rows}
 
 
 def _graph_entry(graph: GraphProfile) -> dict[str, Any]:
@@ -69,10 +80,12 @@ def _graph_entry(graph: GraphProfile) -> dict[str, Any]:
 
 def _pass_entry(seen: Microbatch) -> dict[str, Any]:
     calls = [
-        {"graph": c.graph, "extent": c.extent, "forward": c.forward, "backward": c.backward}
+        {"graph": c.graph, "extent": c.size.extent, "forward": c.forward, "backward": c.backward}
+        | ({"dims": c.size.dims} if c.size.dims else {})
         for c in seen.calls
     ]
-    return {"calls": calls, "outside": seen.outside}
+    # What it carries is part of `outside`, where a reader that knows only `calls` expects it.
+    return {"calls": calls, "outside": [size + seen.carried_bytes for size in seen.outside]}
 
 
 def load(path: Path) -> Profile:
@@ -105,17 +118,33 @@ def _count(value: object, least: int = 0, most: int = 2**63) -> int:
 
 
 def _bytes(entry: dict[str, Any]) -> CallMemory:
-    return CallMemory(
-        *(_count(entry[name], 0, MAX_AMOUNT) for name in ("forward", "saved", "backward"))
-    )
+    return CallMemory(*(_count(entry[name], 0, MAX_AMOUNT) for name in _PARTS))
 
 
 def _option(entry: dict[str, Any]) -> PlanOption:
     if (order := entry["order"]) is not None:
         sizes = tuple(_count(size, -(2**63)) for size in order["sizes"])
         order = CompileRequest(_bytes(order["room"]), sizes, _count(order["repeats"]))
+    growth = _growth(entry["growth"]) if "growth" in entry else None
     figures = _count(entry["extent"], 1), _count(entry["cost"]), _count(entry["recomputed_flops"])
-    return PlanOption(_bytes(entry["held"]), *figures, order, _count(entry["loss_chunks"]))
+    return PlanOption(_bytes(entry["held"]), *figures, order, _count(entry["loss_chunks"]), growth)
+
+
+def _growth(entry: dict[str, Any]) -> Growth:
+    def rows(name: str, width: int, least: int, most: int) -> Rows:
+        _count(len(entry[name]), 1)
+        for row in entry[name]:
+            _count(len(row), width, width)
+        return tuple(tuple(_count(each, least, most) for each in row) for row in entry[name])
+
+    dims = _dims(entry)
+    powers = rows("powers", len(dims), 0, MOST_POWER)
+    parts = (rows(name, len(powers), -MAX_AMOUNT, MAX_AMOUNT) for name in _PARTS)
+    return Growth(dims, powers, *parts)
+
+
+def _dims(entry: dict[str, Any]) -> tuple[int, ...]:
+    return tuple(_count(dim, 1, MAX_AMOUNT) for dim in entry.get("dims", ()))
 
 
 def _graph(entry: dict[str, Any]) -> GraphProfile:
@@ -132,6 +161,6 @@ def _pass(entry: dict[str, Any], profile: Profile) -> Microbatch:
         profile.graphs[call["graph"]]
         start = _count(call["forward"])
         end = _count(call["backward"], start + 1, len(outside))
-        calls.append(Call(call["graph"], _count(call["extent"], 1), start, end))
+        calls.append(Call(call["graph"], Size(_count(call["extent"], 1), _dims(call)), start, end))
     _count(len(calls), 1)
     return Microbatch(tuple(calls), outside)

@@ -4,27 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import astuple, dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from haversack.step.profile import CallMemory, Microbatch, PlanOption, Profile
+from haversack.step.profile import CallMemory, Microbatch, PlanOption, Profile, Size
 from haversack_solver.columns import Column
 from haversack_solver.step.problem import MAX_AMOUNT, Allocation, StepProblem
 
 Allocate = Callable[[StepProblem], Allocation]
 
+# The search for the lowest plans ends within this fraction of their peak.
+_CLOSE_ENOUGH = 200
+# A graph that is asked for its lowest plan gets this fraction more, since that was an estimate.
+_LEEWAY = 100
 # Room that is left is worth a compilation if it is this fraction of the limit.
 _WORTH_COMPILING = 30
-
-
-def resized(seen: Microbatch, extent: int) -> Microbatch:
-    """As if its first call had this extent. What is outside may grow, but never shrinks."""
-    was = seen.calls[0].extent
-    calls = [
-        replace(call, extent=max(call.extent * extent // was, 1)) if call.extent > 1 else call
-        for call in seen.calls
-    ]
-    return Microbatch(tuple(calls), tuple(max(size * extent // was, size) for size in seen.outside))
 
 
 @dataclass(frozen=True)
@@ -48,7 +43,7 @@ class Assignment:
 
         Only the graphs in `open_to` may take an option that is not compiled.
         """
-        keys = list(_extents(seen))
+        keys = list(_largest(seen))
         offered = [
             (key, option)
             for key in keys
@@ -61,7 +56,7 @@ class Assignment:
             return cls(profile, seen, [offered[number][1] for number in chosen])
 
         best = within(limit)
-        while 200 * (best.planned_peak_bytes - limit) > best.planned_peak_bytes:
+        while _CLOSE_ENOUGH * (best.planned_peak_bytes - limit) > best.planned_peak_bytes:
             middle = (limit + best.planned_peak_bytes) // 2
             if (tried := within(middle)).planned_peak_bytes <= middle:
                 best = tried
@@ -69,6 +64,7 @@ class Assignment:
                 limit = middle
         return best
 
+    @cached_property
     def by_kind(self) -> tuple[Column, Column]:
         """Per moment: what the calls that wait have saved, and what the one that runs holds."""
         saved, running = np.zeros((2, len(self.seen.outside) + 1), np.int64)
@@ -77,19 +73,24 @@ class Assignment:
             running[call.forward], running[call.backward] = held.forward, held.backward
         return saved[:-1], running[:-1]
 
+    @cached_property
+    def above_base(self) -> list[int]:
+        """Per moment. The base is left out, since it follows the job."""
+        return list(
+            (sum(self.by_kind) + np.add(self.seen.outside, self.seen.carried_bytes)).tolist()
+        )
+
     def totals(self) -> Column:
-        saved, running = self.by_kind()
-        totals: Column = self.profile.base_bytes + np.array(self.seen.outside) + saved + running
-        return totals
+        return np.array([self.profile.base_bytes + size for size in self.above_base])
 
     @property
     def peak_bytes(self) -> int:
-        return int(self.totals().max())
+        return self.profile.base_bytes + max(self.above_base)
 
     @property
     def planned_peak_bytes(self) -> int:
         """Of the moments that a plan has any bearing on."""
-        return int(self.totals()[: max(call.backward for call in self.seen.calls) + 1].max())
+        return self.profile.base_bytes + max(self.above_base[: self.seen.planned_moments])
 
     @property
     def is_compiled(self) -> bool:
@@ -105,15 +106,15 @@ class Assignment:
 
     @property
     def returned_bytes(self) -> int:
-        return sum(self.profile.graphs[key].returned_bytes for key in _extents(self.seen))
+        return sum(self.profile.graphs[key].returned_bytes for key in _largest(self.seen))
 
     @property
     def recomputed_share(self) -> float:
         again = flops = 0
         for call, option in zip(self.seen.calls, self.options, strict=True):
             graph = self.profile.graphs[call.graph]
-            again += option.recomputed_flops * call.extent // option.extent
-            flops += graph.flops * call.extent // graph.extent
+            again += option.recomputed_flops * call.size.extent // option.extent
+            flops += graph.flops * call.size.extent // graph.extent
         return min(again / max(flops, 1), 1.0)
 
     def tailored(self, limit: int, open_to: Collection[str]) -> Assignment:
@@ -121,17 +122,17 @@ class Assignment:
 
         Such a graph's calls get an option with no order, which holds all the room that they have.
         """
-        assignment, extents = self, _extents(self.seen)
+        assignment, sizes = self, _largest(self.seen)
         estimated = {
             c.graph for c, o in zip(self.seen.calls, self.options, strict=True) if not o.request
         }
-        for key in sorted(extents.keys() & {*open_to}, key=lambda key: (key not in estimated, key)):
+        for key in sorted(sizes.keys() & {*open_to}, key=lambda key: (key not in estimated, key)):
             pairs = enumerate(zip(self.seen.calls, assignment.options, strict=True))
             own = [(number, option) for number, (call, option) in pairs if call.graph == key]
             own = [each for each in own if not each[1].request] or own
             numbers, option = [number for number, _ in own], max(own, key=lambda o: o[1].cost)[1]
             uniform = assignment._with(numbers, option)
-            held = self.profile.graphs[key].held(option, extents[key])
+            held = self.profile.graphs[key].held(option, sizes[key])
             room = uniform._room_for(numbers, held, limit)
             gains = (
                 room.forward - held.forward,
@@ -143,9 +144,11 @@ class Assignment:
             is_unknown = sum(not o.request for o in self.profile.graphs[key].options) < 2
             is_over = is_unknown and assignment.planned_peak_bytes > limit and min(gains) < 0
             if assignment.planned_peak_bytes > limit and not is_unknown:
-                room = CallMemory(*(size + size // 100 for size in astuple(held)))
+                room = CallMemory(*(size + size // _LEEWAY for size in astuple(held)))
             if key in estimated or is_over or (spare and option.cost and min(gains) > 0):
-                wanted = replace(option, held=room, extent=extents[key], request=None)
+                wanted = replace(
+                    option, held=room, extent=sizes[key].extent, request=None, growth=None
+                )
                 assignment = assignment._with(numbers, wanted)
         return assignment
 
@@ -171,29 +174,37 @@ class Assignment:
         )
 
     def _held(self) -> list[CallMemory]:
-        extents, graphs = _extents(self.seen), self.profile.graphs
-        pairs = zip(self.seen.calls, self.options, strict=True)
-        return [graphs[call.graph].held(option, extents[call.graph]) for call, option in pairs]
+        sizes, graphs = _largest(self.seen), self.profile.graphs
+        keys = [
+            (call.graph, id(option))
+            for call, option in zip(self.seen.calls, self.options, strict=True)
+        ]
+        distinct = dict(zip(keys, self.options, strict=True))
+        held = {key: graphs[key[0]].held(option, sizes[key[0]]) for key, option in distinct.items()}
+        return [held[key] for key in keys]
 
 
-def _extents(seen: Microbatch) -> dict[str, int]:
+def _largest(seen: Microbatch) -> dict[str, Size]:
     """All the calls of a graph are taken to be as large as the largest."""
-    extents = dict.fromkeys((call.graph for call in seen.calls), 1)
+    sizes: dict[str, Size] = {}
     for call in seen.calls:
-        extents[call.graph] = max(extents[call.graph], call.extent)
-    return extents
+        sizes[call.graph] = sizes.get(call.graph, call.size).joined(call.size)
+    return sizes
 
 
 def _problem(
     profile: Profile, seen: Microbatch, limit: int, offered: Sequence[tuple[str, PlanOption]]
 ) -> StepProblem:
-    extents = _extents(seen)
-    numbers = {key: number for number, key in enumerate(extents)}
-    held = [profile.graphs[key].held(option, extents[key]) for key, option in offered]
-    costs = [-(-option.cost * extents[key] // option.extent) for key, option in offered]
+    sizes = _largest(seen)
+    numbers = {key: number for number, key in enumerate(sizes)}
+    held = [profile.graphs[key].held(option, sizes[key]) for key, option in offered]
+    costs = [-(-option.cost * sizes[key].extent // option.extent) for key, option in offered]
     unit = max(costs) // MAX_AMOUNT + 1
     return StepProblem.of(
-        rooms=[min(limit - profile.base_bytes - size, MAX_AMOUNT) for size in seen.outside],
+        rooms=[
+            min(limit - profile.base_bytes - seen.carried_bytes - size, MAX_AMOUNT)
+            for size in seen.outside
+        ],
         call_graphs=[numbers[call.graph] for call in seen.calls],
         forward_moments=[call.forward for call in seen.calls],
         backward_moments=[call.backward for call in seen.calls],

@@ -1,8 +1,7 @@
-"""Gives each call of a compiled graph its plan, and learns from the steps that it measures.
+"""Gives each call of a compiled graph its plan, and learns from every microbatch.
 
 Until a microbatch like it has been seen, a call gets the plan with which the step holds least. Once
-the first step is over, the room is shared among the calls. A microbatch is measured until its plans
-stay.
+the first step is over, the room is shared among the calls.
 """
 
 from __future__ import annotations
@@ -12,14 +11,17 @@ from dataclasses import dataclass, field, replace
 from typing import Generic
 
 from haversack.step import first_step
-from haversack.step.assignment import Allocate, Assignment
+from haversack.step.assignment import Allocate
 from haversack.step.interfaces import Compiler, GraphT, Inventory, Meter, Store
-from haversack.step.notices import Notices
+from haversack.step.notices import Notices, about_failure
 from haversack.step.params import Params
 from haversack.step.phases import Phase
-from haversack.step.profile import CallMemory, CompileRequest, PlanOption, Profile
-from haversack.step.ranges import SizeRange, SizeRanges
-from haversack.step.report import StepReport, shortfall
+from haversack.step.planner import StepPlanner, request_for
+from haversack.step.profile import CompileRequest, PlanOption, Profile, Size
+from haversack.step.ranges import SizeRange
+from haversack.step.report import Parts, StepReport
+from haversack.step.review import Review, cause_of
+from haversack.step.room import Room, limit_on
 from haversack.step.tracker import Observation, RunningCall, Tracker
 
 
@@ -27,17 +29,22 @@ from haversack.step.tracker import Observation, RunningCall, Tracker
 class _Microbatch:
     tracker: Tracker
     sizes: SizeRange
+    carried_bytes: int
+    is_steady: bool
+    """Whether it has the sizes and plans of the one before."""
+    is_captured: bool
     strays: bool = False
-    """Whether it has made a call that its assignment does not have."""
+    """Whether it has left its assignment. All further calls then get their leanest plans."""
+    is_typical: bool = True
+    has_lowered: bool = False
 
 
 @dataclass
 class _Step:
+    number: int = 1
     microbatches: int = 0
     baseline: int = 0
-    planned_bytes: int = 0
-    observations: list[Observation] = field(default_factory=list)
-    plans_stay: bool = True
+    reports: list[StepReport] = field(default_factory=list)
 
 
 class Controller(Generic[GraphT]):
@@ -50,79 +57,139 @@ class Controller(Generic[GraphT]):
         params: Params,
     ) -> None:
         self._meter, self._compiler, self._store, self._params = meter, compiler, store, params
-        self._profile = self._first_profile()
-        self._ranges = SizeRanges(self._profile, allocate, params)
+        self._profile = profile = _first_profile(meter, store, params)
         self._notices = Notices(params.raises)
+        self._room = Room(meter, profile, params)
+        self._planner = StepPlanner(profile, allocate, compiler.captures, self._notices, params)
+        self._review = Review(profile, meter, self._notices)
         self._step = _Step()
         self._microbatch: _Microbatch | None = None
-        self._latest: _Microbatch | None = None
-        self._record = (meter.glance() or (0, 0))[1]
-        self.phase = Phase.REMEMBERED if self._profile.microbatches else Phase.UNKNOWN
+        self._latest_plans: object = None
+        self._sizes_seen: set[tuple[str, Size]] = set()
+        self.phase = Phase.REMEMBERED if profile.microbatches else Phase.UNKNOWN
         self.report: StepReport | None = None
 
-    def knows(self, graph: GraphT) -> bool:
-        return graph.key in self._profile.graphs
+    @property
+    def target_bytes(self) -> int:
+        return self._profile.target_bytes
+
+    @property
+    def tolerance(self) -> int:
+        """The bytes that are too few to change a plan."""
+        return int(self._params.noticeable_share * self._profile.limit_bytes)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no call waits for its backward pass."""
+        return not any(call.is_waiting for call in reversed(self._calls))
 
     def first_request(self, graph: GraphT, held: Inventory) -> CompileRequest:
-        """What it ended with in an earlier run, or else the request for a step that is unknown."""
-        if known := self._profile.graphs.get(graph.key):
-            return [option.request for option in known.options if option.request][-1]
-        return first_step.first_request(graph, held, self._ranges.target, self._params)
+        target = 0 if self._room.is_doubted else self.target_bytes
+        return first_step.first_request(graph, held, target, self._params)
 
     def add_graph(self, graph: GraphT, request: CompileRequest) -> PlanOption | None:
-        """Compiles it for the first time. None for a graph that has no plan."""
+        """Compiles it. None if it has no plan, or was compiled for this request before."""
         compiled = self._compiler.compile(graph, request)
         return self._profile.add(graph.key, compiled) if compiled else None
 
     def check_early(self, option: PlanOption, held: Inventory) -> None:
         """Before the job's first graph runs."""
-        if self.phase is Phase.UNKNOWN and (
-            text := first_step.early_shortfall(self._profile, option, held)
-        ):
+        if text := first_step.early_shortfall(self._profile, option, held):
             self._notices.cannot_fit(text)
 
-    def plan_apart(self, graph: GraphT, sizes: tuple[int, ...]) -> PlanOption:
-        """For a call that is not followed. It is always the one for a step that is unknown."""
-        requests = (option.request for option in self._profile.graphs[graph.key].options)
-        return self._option(graph, max(filter(None, requests), key=lambda r: r.repeats), sizes)
-
     def call_begins(
-        self, graph: GraphT, sizes: tuple[int, ...], has_stepped: Callable[[], bool]
+        self, graph: GraphT, sizes: tuple[int, ...], has_stepped: Callable[[], bool] | None
     ) -> tuple[Tracker, RunningCall]:
-        """The call's plan, and the tracker that is to be told of its passes."""
-        extent = graph.extent(sizes)
-        if self._microbatch is None or self._microbatch.tracker.is_over:
-            self._end_microbatch()
-            if has_stepped() or self._step.microbatches >= self._params.most_microbatches_a_step:
+        """The call's plan, and the tracker that is to be told of its passes.
+
+        `has_stepped` is None during a backward pass, whose microbatch goes on.
+        """
+        size, params = graph.size(sizes), self._params
+        if has_stepped and (self.is_idle or len(self._calls) >= params.most_calls):
+            self.end_microbatch()
+            if has_stepped() or self._step.microbatches >= params.most_microbatches_a_step:
                 self.step_ends()
-            self._microbatch = self._latest = self._begin_microbatch(graph.key, extent)
-        microbatch = self._microbatch
-        option = self._option(graph, self._request(microbatch, graph.key, sizes, extent), sizes)
-        self._adopt(microbatch, option)
-        return microbatch.tracker, microbatch.tracker.forward_begins(graph.key, extent, option)
+        microbatch = self._microbatch = self._microbatch or self._begin_microbatch(graph, size)
+        tracker, live = microbatch.tracker, microbatch.tracker.before_forward()
+        option = self._plan(microbatch, graph, sizes, live)
+        held = self._profile.graphs[graph.key].held(option, size)
+        if microbatch.strays and live is not None:
+            tracker.spill(live + max(held.forward, held.backward) - self._profile.limit_bytes)
+        if self._meter.tries_algorithms and (graph.key, size) not in self._sizes_seen:
+            self._sizes_seen.add((graph.key, size))
+            microbatch.is_typical = False
+        return tracker, tracker.forward_begins(graph.key, size, option, held)
+
+    def call_failed(self, graph: GraphT, sizes: tuple[int, ...]) -> RunningCall | None:
+        """The latest call ran out of memory. Returns its next try, if that would need less."""
+        if (microbatch := self._microbatch) is None:
+            return None
+        tracker, failed, known = (
+            microbatch.tracker,
+            self._calls[-1],
+            self._profile.graphs[graph.key],
+        )
+        tracker.abandon()
+        microbatch.strays = True
+        self._planner.capture.refuse("memory ran out")
+        has_freed = self._planner.capture.release() or tracker.spill(self._profile.limit_bytes) > 0
+        request = first_step.cautious_request(known, failed.size, 0, self._params)
+        if (option := self._option(graph, request, sizes)) == failed.option and not has_freed:
+            return None
+        self._lower_after_failure(microbatch)
+        self._room.prepare(None, is_steady=False)
+        self._notices.retried(self._step.number)
+        tracker.calls.pop()
+        return tracker.forward_begins(
+            graph.key, failed.size, option, known.held(option, failed.size)
+        )
+
+    def memory_ran_out(self, live_bytes: int) -> str:
+        """The job is about to get PyTorch's error. Returns a note for it."""
+        microbatch, profile = self._microbatch, self._profile
+        holding = microbatch.tracker.holding() if microbatch else {}
+        is_lowest = all(
+            first_step.is_lowest(profile.graphs[c.graph], c.option, c.size) for c in holding
+        )
+        could_help = self._planner.capture.is_on or not is_lowest
+        is_lower = bool(microbatch and could_help and self._lower_after_failure(microbatch))
+        self.stop_measuring()
+        model = min(self._meter.inventory().model_bytes, live_bytes)
+        kept = max(min(self._step.baseline, live_bytes) - model, 0)
+        graphs = min(sum(holding.values()), live_bytes - model - kept)
+        parts = Parts(model, kept, live_bytes - model - kept - graphs, graphs)
+        new_target = self.target_bytes if is_lower else None
+        return about_failure(self._step.number, profile.limit_bytes, parts, new_target)
 
     def step_ends(self) -> None:
-        self._end_microbatch()
-        step, self._step = self._step, _Step()
-        if step.microbatches and self.phase.is_first_step:
-            self.phase = Phase.MEASURING
-        if step.observations:
-            self._conclude(step)
+        self.end_microbatch()
+        if not (step := self._step).microbatches:
+            return
+        self._step = _Step(step.number + 1, baseline=step.baseline)
+        self._planner.ranges.step = step.number
+        is_settled = bool(step.reports) and all(report.settled for report in step.reports)
+        if self.phase.is_first_step or (step.reports and self.phase.is_active):
+            self.phase = Phase.SETTLED if is_settled else Phase.MEASURING
+        if step.reports:
+            highest = max(step.reports, key=lambda report: report.measured_bytes)
+            self.report = replace(highest, settled=is_settled)
+            self._room.claim(self._planner.enough_bytes if is_settled else None)
+            if self._planner.has_news(is_settled):
+                self._store.save(self._planner.learned(), is_final=is_settled)
 
     def stop_measuring(self) -> None:
         """For the rest of this microbatch."""
         if self._microbatch is not None:
             self._microbatch.tracker.abandon()
 
-    def _first_profile(self) -> Profile:
-        memory = self._params.memory
-        if not (limit := memory.size):
-            total, free = self._meter.capacity()
-            limit = max(int(total * memory.share) if memory.share else free, 1)
-        stored = self._store.load()
-        if stored and abs(stored.limit_bytes - limit) <= self._params.same_limit * limit:
-            return replace(stored, limit_bytes=limit)
-        return Profile(limit, self._meter.overhead)
+    def stop(self, phase: Phase) -> None:
+        if self.phase is not Phase.FAILED:
+            self.phase = phase
+        self._planner.capture.hand_back()
+
+    @property
+    def _calls(self) -> list[RunningCall]:
+        return self._microbatch.tracker.calls if self._microbatch else []
 
     def _option(self, graph: GraphT, request: CompileRequest, sizes: tuple[int, ...]) -> PlanOption:
         """Compiles it if need be."""
@@ -130,125 +197,98 @@ class Controller(Generic[GraphT]):
         usable = self._compiler.usable(graph, request, sizes)
         return next(o for o in self._profile.graphs[graph.key].options if o.request == usable)
 
-    def _request(
-        self, microbatch: _Microbatch, graph: str, sizes: tuple[int, ...], extent: int
-    ) -> CompileRequest:
-        assignment, index = microbatch.sizes.assignment, len(microbatch.tracker.calls)
-        expected = assignment.seen.calls[index : index + 1] if assignment else ()
-        microbatch.strays |= not any(
-            call.graph == graph and extent <= call.extent * (1 + self._params.same_extent)
-            for call in expected
+    def _plan(
+        self, microbatch: _Microbatch, graph: GraphT, sizes: tuple[int, ...], live: int | None
+    ) -> PlanOption:
+        size, index, planner = graph.size(sizes), len(self._calls), self._planner
+        wanted = (
+            None
+            if microbatch.strays
+            else planner.option(microbatch.sizes, index, graph.key, size, live)
         )
-        option = None if not assignment or microbatch.strays else assignment.options[index]
-        if option is None or (option.request is None and not self.phase.is_active):
-            return first_step.leanest(self._profile.graphs[graph], extent, self._params)
-        held = option.held
-        room = (
-            size * extent // option.extent for size in (held.forward, held.saved, held.backward)
+        if wanted and (wanted.request or self.phase.is_active):
+            option = self._option(graph, wanted.request or request_for(wanted, size, sizes), sizes)
+            planner.ranges.adopt(microbatch.sizes, index, option)
+            return option
+        microbatch.strays = True
+        planner.note_stray(microbatch.sizes)
+        known, room = self._profile.graphs[graph.key], live and self.target_bytes - live
+        return self._option(
+            graph, first_step.cautious_request(known, size, room, self._params), sizes
         )
-        return option.request or CompileRequest(CallMemory(*room), sizes)
 
-    def _adopt(self, microbatch: _Microbatch, option: PlanOption) -> None:
-        """What has just been compiled takes the place of the room that was set aside for it."""
-        sizes, index = microbatch.sizes, len(microbatch.tracker.calls)
-        if microbatch.strays or not (assignment := sizes.assignment):
-            return
-        if (wanted := assignment.options[index]).request is None:
-            options = [option if each is wanted else each for each in assignment.options]
-            sizes.compilations[assignment.seen.calls[index].graph] += 1
-            sizes.assignment = replace(assignment, options=options)
-
-    def _begin_microbatch(self, graph: str, extent: int) -> _Microbatch:
-        step, latest, profile = self._step, self._latest, self._profile
-        sizes = self._ranges.find(graph, extent)
-        if latest and latest.strays:
-            latest.sizes.is_verified = False
-        sizes.is_verified = sizes.is_verified and self._is_as_expected(sizes)
-        measures = (bool(step.observations) or not sizes.is_verified) and self.phase.is_active
-        follows_gap = latest is not None and latest.tracker.baseline is None
-        tracker = Tracker(self._meter if measures else None, follows_gap)
-        if tracker.baseline is not None:
-            self._note_baseline(tracker.baseline)
-        elif measures:
-            text = "another profiler is running, so the step cannot be measured yet"
-            self._notices.once("profiler", text)
+    def _begin_microbatch(self, graph: GraphT, size: Size) -> _Microbatch:
+        step, planner = self._step, self._planner
+        meter = self._meter if self.phase.is_active else None
+        carried = 0
+        if meter is not None:
+            self._room.follow_device(is_new_step=not step.microbatches)
+            gap = meter.start(self.tolerance)
+            self._review.between_microbatches(step.number - (not step.microbatches), gap.peak)
+            if not step.microbatches:
+                step.baseline = gap.start
+                planner.step_begins(gap.start, step.number)
+            planner.microbatch_begins(carried := max(gap.start - step.baseline, 0))
         step.microbatches += 1
-        growth = profile.base_bytes - sizes.base_bytes
-        has_grown = growth > self._params.growth_to_plan * profile.limit_bytes
-        if self.phase is not Phase.UNKNOWN and (sizes.assignment is None or has_grown):
-            self._ranges.update(sizes, self.phase.may_compile)
-        return _Microbatch(tracker, sizes)
+        sizes = planner.ranges.find(graph, size)
+        assignment = (
+            None if self.phase.is_first_step else planner.plan(sizes, self.phase.may_compile)
+        )
+        planner.switch_capture(sizes if assignment else None)
+        plans = size, assignment and assignment.options, planner.capture.is_on
+        is_steady, self._latest_plans = plans == self._latest_plans and bool(assignment), plans
+        if meter is not None:
+            self._room.prepare(assignment.peak_bytes if assignment else None, is_steady)
+        is_captured = planner.capture.is_on
+        return _Microbatch(Tracker(meter), sizes, carried, is_steady, is_captured, not assignment)
 
-    def _note_baseline(self, baseline: int) -> None:
-        profile, step = self._profile, self._step
-        if step.microbatches:
-            profile.carried_bytes = max(profile.carried_bytes, baseline - step.baseline)
-        else:
-            # The first step has no optimizer state, but an earlier run's figure does.
-            profile.resident_bytes = max(
-                baseline, profile.resident_bytes * self.phase.is_first_step
-            )
-            step.baseline = baseline
-
-    def _is_as_expected(self, sizes: SizeRange) -> bool:
-        """The watch on a settled job. Only an accelerator has counts that cost nothing to read."""
-        if (counts := self._meter.glance()) is None:
-            return True
-        (live, record), before, limit = counts, self._record, self._profile.limit_bytes
-        self._record = record
-        if has_exceeded := record > max(before, limit):
-            # The next step would only equal this record, and so could not be measured.
-            self._notices.exceeded(record, limit)
-            self._ranges.tighten(record - self._ranges.target)
-        growth = live - sizes.base_bytes
-        return not has_exceeded and growth <= self._params.growth_to_measure * limit
-
-    def _end_microbatch(self) -> None:
+    def end_microbatch(self) -> None:
         microbatch, self._microbatch = self._microbatch, None
-        observation = microbatch and microbatch.tracker.finish(self._profile, self._params)
-        if not (microbatch and observation):
+        if microbatch is None:
             return
-        step, sizes = self._step, microbatch.sizes
-        if sizes.assignment and not microbatch.strays:
-            step.planned_bytes = max(step.planned_bytes, sizes.assignment.peak_bytes)
-        self._ranges.remember(observation.seen)
-        step.observations.append(observation)
-        step.plans_stay &= self.phase is not Phase.UNKNOWN and self._plan_again(sizes, observation)
+        observed = microbatch.tracker.finish(self._profile, microbatch.carried_bytes, self._params)
+        if observed is None:
+            if self.report is None and self.phase.is_active and self._meter.allocator is None:
+                self._notices.unmeasured()
+        elif microbatch.is_captured:
+            self._check_pool()
+        elif microbatch.is_typical:
+            self._learn(microbatch, observed)
 
-    def _plan_again(self, sizes: SizeRange, observation: Observation) -> bool:
-        """Returns whether the plans stay as they were measured."""
-        self._ranges.update(sizes, self.phase.may_compile)
-        best, limit = sizes.assignment, self._profile.limit_bytes
-        if best and best.is_compiled and best.planned_peak_bytes > limit:
-            self._notices.cannot_fit(shortfall(best, limit))
-        stays = best is not None and [*best.options] == observation.options
-        sizes.is_verified = stays and not self.phase.is_first_step
-        if self.phase.is_first_step and not stays:
-            sizes.assignment = None
-        return stays
+    def _check_pool(self) -> None:
+        """Under CUDA graphs, only the allocator's own figure is true."""
+        if (allocator := self._meter.allocator) and self.report:
+            self.report = replace(self.report, reserved_bytes=allocator.usage().reserved_bytes)
+            if allocator.usage().reserved_bytes > self._profile.limit_bytes:
+                self._planner.capture.refuse("their private pool takes more than the limit leaves")
 
-    def _conclude(self, step: _Step) -> None:
-        highest, limit = (
-            max(step.observations, key=lambda o: o.peak_bytes),
-            self._profile.limit_bytes,
+    def _learn(self, microbatch: _Microbatch, observed: Observation) -> None:
+        step, sizes, phase = self._step, microbatch.sizes, self.phase
+        was_planned = bool(sizes.assignment) and not phase.is_first_step
+        planned = (
+            sizes.assignment.peak_bytes if sizes.assignment and not microbatch.strays else None
         )
-        ran = Assignment(self._profile, highest.seen, highest.options)
-        fits = highest.peak_bytes <= limit
-        if self.phase.is_active:
-            self.phase = Phase.SETTLED if step.plans_stay else Phase.MEASURING
-        self.report = StepReport(
-            limit,
-            step.planned_bytes or ran.peak_bytes,
-            highest.peak_bytes,
-            self._profile.resident_bytes,
-            ran.recomputed_share,
-            step.plans_stay,
-            fits,
-            ran.loss_chunks,
-        )
-        self._record = (self._meter.glance() or (0, 0))[1]
-        if not fits and ran.planned_peak_bytes < ran.peak_bytes:
-            self._notices.cannot_fit(shortfall(ran, limit))  # Where no graph runs or waits.
-        elif not fits:
-            self._notices.exceeded(highest.peak_bytes, limit)
-        self._store.save(self._profile, is_final=step.plans_stay)
+        reserved = self._room.check_allocator(observed.peak_bytes, microbatch.is_steady)
+        stays = observed.has_backward and self._planner.learn(sizes, observed, phase)
+        cause = cause_of(observed, was_planned, microbatch.strays)
+        self._review.microbatch(step.number, observed, cause, stays and not phase.is_first_step)
+        if observed.has_backward:
+            step.reports.append(self._review.report(observed, planned, stays, reserved))
+
+    def _lower_after_failure(self, microbatch: _Microbatch) -> bool:
+        """Once for a microbatch, and for later runs too. Returns whether plans now aim lower."""
+        if not microbatch.has_lowered and self._room.lower_after_failure():
+            microbatch.has_lowered = True
+            self._store.save(Profile(self._profile.limit_bytes, self._profile.overhead), True)
+        return microbatch.has_lowered
+
+
+def _first_profile(meter: Meter, store: Store, params: Params) -> Profile:
+    has_allocator, size = meter.allocator is not None, params.memory.size
+    limit = (
+        size if size and not has_allocator else limit_on(meter.capacity(), params, has_allocator)
+    )
+    stored = store.load()
+    if stored and abs(stored.limit_bytes - limit) <= params.same_limit * limit:
+        return replace(stored, limit_bytes=limit)
+    return Profile(limit, meter.overhead)

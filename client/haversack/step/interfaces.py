@@ -5,48 +5,92 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
-from haversack.step.profile import CompileRequest, GraphProfile, Profile
+from haversack.step.profile import CompileRequest, GraphProfile, Profile, Size
 
 
 class Reading(NamedTuple):
-    """From one mark to the next."""
+    """The bytes that tensors take, from one mark to the next."""
 
     start: int
     peak: int
-    is_exact: bool
-    """Otherwise `peak` is an upper bound."""
+
+
+class Capacity(NamedTuple):
+    total: int
+    offered: int
+    """What this process's allocator can have now, with what it has."""
+    reserve: int
+    """What "auto" leaves of that to libraries, which take memory at their first use."""
+
+
+class Usage(NamedTuple):
+    """What an allocator took from the device in one microbatch."""
+
+    reserved_bytes: int
+    """At its highest."""
+    has_retried: bool
+    """Whether it had to free its cache to go on, which is slow."""
 
 
 @dataclass(frozen=True)
 class Inventory:
-    """What a job holds before its first step, and what it is about to."""
+    """What a job holds, and what it is about to."""
 
     live_bytes: int
+    model_bytes: int
+    """The part of that which is weights, their gradients and optimizer state."""
     weights: int
     """Their number of elements, before any sharding."""
     gradient_bytes: int
     """What the weights that have no gradient yet will get."""
     state_bytes: int
-    """An estimate of what the optimizers that have not run yet will allocate."""
+    """The least that the optimizers that have not run yet will allocate."""
+
+
+class Allocator(Protocol):
+    """A device's caching allocator."""
+
+    def usage(self) -> Usage:
+        """Of the microbatch that the meter has just stopped measuring."""
+
+    def prepare(self, is_steady: bool, is_crowded: bool) -> None:
+        """Before a microbatch: whether it repeats the last one, and fills much of the limit."""
+
+    def release(self) -> None:
+        """Give the device back all that is cached."""
+
+    def claim(self, size: int | None) -> None:
+        """Tell others on the device what is enough for this job. None asks for all it can get."""
 
 
 class Meter(Protocol):
     overhead: int
     """As in `Profile`."""
 
-    def capacity(self) -> tuple[int, int]:
-        """The device's bytes, and those that this process's tensors could have, less a reserve."""
+    @property
+    def allocator(self) -> Allocator | None:
+        """None on a CPU, whose capacity is then read only once."""
 
-    def glance(self) -> tuple[int, int] | None:
-        """The bytes in use and their highest ever, if that costs next to nothing."""
+    @property
+    def tries_algorithms(self) -> bool:
+        """Whether a library takes all the memory that it can get, when it first sees a size."""
 
-    def start(self) -> int | None:
-        """Set the first mark. Returns the bytes in use, or None if it cannot measure now."""
+    def capacity(self) -> Capacity: ...
 
-    def mark(self) -> None: ...
+    def inventory(self) -> Inventory:
+        """It takes about as long as a full garbage collection."""
 
-    def stop(self, is_doubted: bool = False) -> list[Reading]:
-        """`is_doubted` after a time that was not measured. The list is empty if it lost count."""
+    def start(self, tolerance: int) -> Reading:
+        """Set the first mark. Returns the bytes in use, and their peak since the last `stop`.
+
+        They may be off by `tolerance`.
+        """
+
+    def mark(self) -> int | None:
+        """Returns the bytes in use, if they can be known now."""
+
+    def stop(self) -> list[Reading]:
+        """Empty if it could not measure all the time."""
 
 
 class Graph(Protocol):
@@ -55,13 +99,32 @@ class Graph(Protocol):
     key: str
     weights: int
 
-    def extent(self, sizes: tuple[int, ...]) -> int: ...
+    def size(self, sizes: tuple[int, ...]) -> Size:
+        """Of a call whose symbols have these values."""
+
+    def extent(self, dims: tuple[int, ...]) -> int: ...
 
 
 GraphT = TypeVar("GraphT", bound=Graph, contravariant=True)
 
 
+class Captures(Protocol):
+    """The switch for the CUDA graphs that a script has asked for."""
+
+    @property
+    def are_wanted(self) -> bool: ...
+
+    def switch(self, is_on: bool) -> None:
+        """While it is off, the same kernels are launched one by one."""
+
+    def release(self) -> None:
+        """Drop what was captured, and its private pool."""
+
+
 class Compiler(Protocol[GraphT]):
+    @property
+    def captures(self) -> Captures: ...
+
     def compile(self, graph: GraphT, request: CompileRequest) -> GraphProfile | None:
         """The new option, after any estimates of others. None if it has no plan, or is not new."""
 
@@ -69,6 +132,15 @@ class Compiler(Protocol[GraphT]):
         self, graph: GraphT, request: CompileRequest, sizes: tuple[int, ...]
     ) -> CompileRequest:
         """The request itself if its code is valid for these sizes, or else the graph's first."""
+
+
+class Saved(Protocol):
+    """What a call has saved for its backward pass."""
+
+    def is_held(self) -> bool: ...
+
+    def spill(self) -> bool:
+        """Move it to the host until it is needed. Returns whether that could be done."""
 
 
 class Store(Protocol):

@@ -1,18 +1,42 @@
-"""Tells the user of each kind of trouble once."""
+"""Tells the user of each kind of trouble once, with its likely cause."""
+
+from __future__ import annotations
+
+import enum
 
 from haversack.errors import warn
 from haversack.sizes import format_size
+from haversack.step.report import Parts
 from haversack_solver.errors import LimitExceeded
 
 _CANNOT_FIT = "cannot fit"
+_NEXT_TIME = ". Plans leave room for that from now on"
+
+
+class Cause(enum.Enum):
+    """Why a step held more than was planned."""
+
+    NOT_KNOWN_YET = "nothing was known of the step yet"
+    EARLIER_GRAPH = f"the graph of a batch that had no backward pass was still alive{_NEXT_TIME}"
+    RETAINED = f"a backward pass with retain_graph=True freed nothing{_NEXT_TIME}"
+    MORE_CALLS = f"it made more or larger calls of compiled code than earlier steps{_NEXT_TIME}"
+    MORE_OUTSIDE = f"uncompiled code held more than in earlier steps{_NEXT_TIME}"
+    NO_GRAPH_WAITS = (
+        "of code outside the forward and backward passes, such as the optimizer, evaluation or "
+        "saving a checkpoint. No plan lowers that"
+    )
 
 
 class Notices:
     def __init__(self, raises: bool) -> None:
         self._raises = raises
-        self._said: set[str] = set()
+        self._said: set[object] = set()
 
-    def once(self, kind: str, text: str) -> None:
+    @property
+    def has_said_cannot_fit(self) -> bool:
+        return _CANNOT_FIT in self._said
+
+    def once(self, kind: object, text: str) -> None:
         if kind not in self._said:
             self._said.add(kind)
             warn(text)
@@ -22,7 +46,35 @@ class Notices:
             raise LimitExceeded(text)
         self.once(_CANNOT_FIT, text)
 
-    def exceeded(self, peak: int, limit: int) -> None:
-        if _CANNOT_FIT not in self._said:
-            sizes = f"{format_size(peak)} of {format_size(limit)}"
-            self.once("exceeded", f"a step has passed its limit: it held {sizes}")
+    def exceeded(self, step: int, peak: int, limit: int, cause: Cause) -> None:
+        if not self.has_said_cannot_fit:
+            held = f"it held {format_size(peak)} of {format_size(limit)}"
+            self.once(
+                cause, f"step {step} exceeded its limit: {held}, probably because {cause.value}"
+            )
+
+    def no_cuda_graphs(self, reason: str) -> None:
+        text = (
+            f"CUDA graphs are not used for this job, because {reason}. The same kernels still run"
+        )
+        self.once("CUDA graphs", text)
+
+    def retried(self, step: int) -> None:
+        text = f"step {step} ran out of memory, and went on with leaner plans. Later ones aim lower"
+        self.once("retried", text)
+
+    def unmeasured(self) -> None:
+        self.once("profiler", "another profiler is running, so the step cannot be measured yet")
+
+
+def about_failure(step: int, limit: int, parts: Parts, new_target: int | None) -> str:
+    """The note for PyTorch's out-of-memory error. `new_target` if lower plans may help."""
+    advice = (
+        f"Run the same command again: plans will then aim at {format_size(new_target)}"
+        if new_target
+        else f"No leaner plan would have helped: {parts.advice}"
+    )
+    return (
+        f"Haversack: step {step} held {format_size(sum(parts))} of its limit of "
+        f"{format_size(limit)} when memory ran out ({parts}). {advice}."
+    )

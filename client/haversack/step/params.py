@@ -1,4 +1,7 @@
-"""What a controller is asked for, and every threshold that it decides by."""
+"""What a controller is asked for, and every threshold that it decides by.
+
+A share is of the limit, unless its comment names another whole.
+"""
 
 from dataclasses import dataclass
 
@@ -11,6 +14,24 @@ class Params:
     raises: bool = False
     """Whether a limit that is out of reach is an error, and not a warning."""
 
+    # The device.
+    same_limit: float = 0.02
+    """What is free varies a little. A rise below this is no new limit, in a run or between two."""
+    tolerated_loss: float = 0.25
+    """Others may take this share of the reserve before the limit falls."""
+    steps_to_regain: int = 20
+    """Memory that others gave back must stay free this long, since they may want it again."""
+    crowded_share: float = 0.5
+    """Below this, neither fragmentation nor a CUDA graph's pool can end a job."""
+    fragmentation_margin: float = 0.01
+    """What is left to the allocator beyond what it was seen to need."""
+    most_fragmentation: float = 0.25
+    """Beyond this, the cause is unlikely to be a plan."""
+    drop_after_failure: float = 0.1
+    """Plans aim this much lower after memory ran out. How much was lacking cannot be known."""
+    most_overhead: float = 0.5
+    """The most that a stored profile can leave unplanned."""
+
     # Before the step is known.
     ample_share: float = 1 / 3
     """PyTorch's own plan is used only if it takes at most this share of the room."""
@@ -18,37 +39,49 @@ class Params:
     """That plan had room to spare only up to this multiple of its own size."""
     repeats_without_weights: int = 8
     """The calls to expect of a graph whose share of the model cannot be told from its weights."""
-    same_limit: float = 0.02
-    """A stored profile serves a limit this close to its own, since what is free varies by run."""
 
     # Ranges of sizes.
     range_depth: float = 0.17
     """A range reaches this far below its top. Deeper wastes memory, and shallower compiles more."""
     range_headroom: float = 0.06
     """If sizes vary, a range's top is this far above the batch that opened it."""
-    same_extent: float = 0.01
+    same_size: float = 0.01
     """A call may be this much larger than the one that its plan was chosen for."""
     measurable_extent: float = 0.02
     """Further from its plan's size than this, a graph's figures are scaled, and may be too high."""
 
     # Compiling again.
     most_compilations: int = 3
-    """Of a graph for one range. The first uses the room, and the last needs a step that is over."""
+    """Of a graph for one range and room. The first uses the room, and the last mends an excess."""
+    prompt_compilations: int = 7
+    first_wait: int = 8
+    """After so many of a graph, the next waits these steps, and each further one twice as long."""
     wasteful_share: float = 0.9
     """Plans that take less of the target than this are worth a second compilation."""
     full_share: float = 0.97
     """A graph that has the step to itself gains nothing by compiling once it takes this much."""
+    new_room: float = 0.05
+    """A range's compilations are counted afresh once its room has changed by this much."""
     tolerated_excess: float = 0.005
     """Plans that were measured stay, up to this far over the target."""
     tolerated_cost: float = 0.03
     """They also stay while they cost at most this much more than the best."""
 
-    # A job that changes.
-    growth_to_plan: float = 0.005
-    """The plans are chosen again when this share of the limit more is held between steps."""
-    growth_to_measure: float = 0.01
-    """A settled job is measured again at this share."""
+    # Steps that differ.
+    noticeable_share: float = 0.005
+    """A step that holds this much more than expected changes the plans. Overheads are higher."""
+    regained_share: float = 0.02
+    """So does one that has this much more room."""
+    steps_to_forget: int = 3
+    """What was held between steps counts for this long, since a job may alternate."""
+    common_share: float = 0.5
+    """A kind of microbatch is common if it occurs this often, relative to the most frequent."""
+    most_captures: int = 3
+    """Each capture of CUDA graphs takes two slow steps."""
 
-    # Bounds on the controller's own memory.
+    # Bounds on the controller's own memory and time.
+    most_calls: int = 4096
     most_microbatches_a_step: int = 256
-    most_remembered: int = 64
+    most_kinds: int = 32
+    most_sizes_a_kind: int = 64
+    most_ranges: int = 256

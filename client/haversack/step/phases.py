@@ -7,11 +7,11 @@ class Phase(enum.Enum):
     UNKNOWN = enum.auto()
     """The first step. Each call gets the plan with which the step is likely to hold least."""
     REMEMBERED = enum.auto()
-    """The first step, with an earlier run's profile. Its plans are used, and none is added."""
+    """The same, with an earlier run's profile. That is only a hint: the job may have changed."""
     MEASURING = enum.auto()
-    """The latest step that was measured changed a plan."""
+    """The latest step changed a plan."""
     SETTLED = enum.auto()
-    """The latest step that was measured changed no plan."""
+    """The latest step changed no plan."""
     CLOSED = enum.auto()
     """The registration has ended. Graphs keep the plans that they have."""
     FAILED = enum.auto()

@@ -2,7 +2,36 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+Rows = tuple[tuple[int, ...], ...]
+MOST_POWER = 8
+"""Of a dim, in the size of a tensor."""
+
+
+class Size(NamedTuple):
+    """How large a call is."""
+
+    extent: int
+    """The bytes of all the graph's values that have symbolic sizes, or 1."""
+    dims: tuple[int, ...] = ()
+    """The values of the symbols that those depend on. Empty if they are not known."""
+
+    def is_within(self, other: Size, slack: float = 0) -> bool:
+        pairs = [(self.extent, other.extent), *zip(self.dims, other.dims, strict=False)]
+        return all(own <= most * (1 + slack) for own, most in pairs)
+
+    def joined(self, other: Size) -> Size:
+        """One that both are within."""
+        dims = tuple(map(max, self.dims, other.dims))
+        return Size(max(self.extent, other.extent), dims)
+
+    def ratio_to(self, other: Size) -> float:
+        """By the measure that has grown most. Code outside a graph often follows the tokens."""
+        dims = [own / was for own, was in zip(self.dims, other.dims, strict=False)]
+        return max(self.extent / other.extent, math.prod(dims) if dims else 0)
 
 
 @dataclass(frozen=True)
@@ -30,18 +59,51 @@ class CompileRequest:
 
 
 @dataclass(frozen=True)
+class Growth:
+    """How a plan's memory follows the dims of a call.
+
+    Tensors fall into classes by their powers of the dims: for (rows, length), attention's scores
+    have (1, 2) and a weight's gradient (0, 0). A row has the bytes of each class at one instant.
+    """
+
+    dims: tuple[int, ...]
+    powers: Rows
+    forward: Rows
+    saved: Rows
+    backward: Rows
+    """The instants that are the highest at some size."""
+
+    def scaled(self, held: CallMemory, dims: tuple[int, ...]) -> CallMemory:
+        ratios = [new / old for new, old in zip(dims, self.dims, strict=True)]
+        factors = [math.prod(map(pow, ratios, powers)) for powers in self.powers]
+
+        def scale(size: int, rows: Rows) -> int:
+            now = max(sum(a * b for a, b in zip(row, factors, strict=True)) for row in rows)
+            was = max(map(sum, rows))
+            # The rest is scratch memory, and what the compiler's schedule added or spared.
+            rest = (size - was) * (max(factors) if size > was else max(now, 0) / max(was, 1))
+            return max(round(now + rest), 0)
+
+        return CallMemory(
+            scale(held.forward, self.forward),
+            scale(held.saved, self.saved),
+            scale(held.backward, self.backward),
+        )
+
+
+@dataclass(frozen=True)
 class PlanOption:
-    """A plan of a graph, at one extent."""
+    """A plan of a graph, at one size."""
 
     held: CallMemory
     extent: int
-    """The bytes of all the graph's values that have symbolic sizes, or 1."""
     cost: int
     """Beyond that of PyTorch's own plan, which alone has 0."""
     recomputed_flops: int
     request: CompileRequest | None = None
     """None for an estimate, which has not been compiled."""
     loss_chunks: int = 0
+    growth: Growth | None = None
 
 
 @dataclass
@@ -55,29 +117,39 @@ class GraphProfile:
     returned_bytes: int = 0
     """Of the logits that it returns beside a loss that could be cut into chunks."""
 
-    def held(self, option: PlanOption, extent: int) -> CallMemory:
-        """At another extent, on the safe side: the weights' gradients may grow, but not shrink."""
-        own, fixed = option.held, 0
-        if extent < option.extent:
-            fixed = min(self.gradient_bytes, own.backward)
-        forward, saved = (size * extent // option.extent for size in (own.forward, own.saved))
+    def held(self, option: PlanOption, size: Size) -> CallMemory:
+        """Without dims it errs on the safe side: the weights' gradients grow, but never shrink."""
+        if option.growth and len(size.dims) == len(option.growth.dims):
+            return option.growth.scaled(option.held, size.dims)
+        own, extent = option.held, size.extent
+        fixed = min(self.gradient_bytes, own.backward) if extent < option.extent else 0
+        forward, saved = (each * extent // option.extent for each in (own.forward, own.saved))
         return CallMemory(forward, saved, fixed + (own.backward - fixed) * extent // option.extent)
 
 
 @dataclass(frozen=True)
 class Call:
     graph: str
-    extent: int
+    size: Size
     forward: int
     backward: int
     """Its two moments. Without a backward pass, the second is the number of moments."""
+    dropped: int | None = None
+    """The last moment in which it held what it saved, if the job let go of that unused."""
 
 
 @dataclass(frozen=True)
 class Microbatch:
     calls: tuple[Call, ...]
     outside: tuple[int, ...]
-    """Per moment: the most that was held beyond the pass's start, besides what the calls held."""
+    """Per moment: the most that was held beyond its start, besides what the calls held."""
+    carried_bytes: int = 0
+    """Held at its start beyond the step's start: mostly the gradients of earlier microbatches."""
+
+    @property
+    def planned_moments(self) -> int:
+        """How many of the first moments a plan has any bearing on."""
+        return min(max(call.backward for call in self.calls) + 1, len(self.outside))
 
 
 @dataclass
@@ -88,13 +160,17 @@ class Profile:
     resident_bytes: int = 0
     """Held when a step starts: weights, optimizer state and the like."""
     carried_bytes: int = 0
-    """Held besides when a later pass of a step starts: mostly gradients."""
+    """Held besides when a microbatch starts, beyond what any that was measured has carried."""
     graphs: dict[str, GraphProfile] = field(default_factory=dict)
     microbatches: list[Microbatch] = field(default_factory=list)
 
     @property
     def base_bytes(self) -> int:
         return self.resident_bytes + self.carried_bytes
+
+    @property
+    def target_bytes(self) -> int:
+        return self.target_for(self.limit_bytes)
 
     def add(self, key: str, compiled: GraphProfile) -> PlanOption:
         """Takes in a compilation of a graph, whose own option is its last, and returns that."""

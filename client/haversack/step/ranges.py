@@ -3,108 +3,151 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from haversack.step.assignment import Allocate, Assignment, resized
+from haversack.step.assignment import Allocate, Assignment
+from haversack.step.interfaces import Graph
 from haversack.step.params import Params
-from haversack.step.profile import Microbatch, Profile
+from haversack.step.profile import Microbatch, PlanOption, Profile, Size
 
 
-@dataclass
+@dataclass(eq=False)
 class SizeRange:
     first: str
     """The graph that its microbatches begin with."""
-    bottom: int
-    top: int
-    """The extents of that first call that it covers."""
+    opener: Size
+    top: Size
+    """Of that first call: the one that opened the range, and the largest that it covers."""
     assignment: Assignment | None = None
-    base_bytes: int = 0
-    """What it takes to be held when a microbatch starts."""
+    room: int = 0
+    """What the assignment was chosen for: the target, less what is held at the start."""
+    revision: object = None
+    """Of all else that it was chosen from."""
+    updated_at: int = 0
     is_verified: bool = False
+    """Whether it has run, and stayed."""
     compilations: Counter[str] = field(default_factory=Counter)
-
-    def covers(self, graph: str, extent: int) -> bool:
-        return graph == self.first and self.bottom <= extent <= self.top
+    compiled_for: int = 0
+    """The room in which those were made."""
+    visits: int = 0
+    is_waiting: bool = False
+    """Whether a compilation is due, but too many have been made lately."""
 
 
 class SizeRanges:
     def __init__(self, profile: Profile, allocate: Allocate, params: Params) -> None:
         self._profile, self._allocate, self._params = profile, allocate, params
-        self.target = profile.target_for(profile.limit_bytes)
         self._all: list[SizeRange] = []
-        # An earlier run has made the compilations that these were due.
-        for seen in sorted(profile.microbatches, key=lambda each: -each.calls[0].extent):
-            spent = dict.fromkeys((call.graph for call in seen.calls), params.most_compilations - 1)
-            self.find(seen.calls[0].graph, seen.calls[0].extent).compilations.update(spent)
+        self._stored = list(profile.microbatches), self.room
+        self._compilations: Counter[str] = Counter()
+        self._compiled_at: Counter[str] = Counter()
+        self.step = 0
 
-    def find(self, graph: str, extent: int) -> SizeRange:
+    @property
+    def room(self) -> int:
+        return self._profile.target_bytes - self._profile.base_bytes
+
+    def sizes_vary(self, graph: str) -> bool:
+        return sum(each.first == graph for each in self._all) > 1
+
+    def find(self, graph: Graph, size: Size) -> SizeRange:
         """For a microbatch that begins with this call. It may be new, and have no assignment."""
-        if covering := [each for each in self._all if each.covers(graph, extent)]:
-            return min(covering, key=lambda each: each.top)
-        self._all.append(self._around(graph, extent, any(e.first == graph for e in self._all)))
-        return self._all[-1]
+        own = [each for each in self._all if each.first == graph.key]
+        covering = (each for each in own if self._covers(each, size))
+        if (found := min(covering, key=lambda each: each.top.extent, default=None)) is None:
+            found = SizeRange(graph.key, size, self._top(graph, size, own))
+            self._all = [*self._all, found][-self._params.most_ranges :]
+            self._count_stored(found)
+        found.visits += 1
+        return found
 
-    def tighten(self, excess: int) -> None:
-        self.target -= excess
-        for sizes in self._all:
-            sizes.assignment, sizes.is_verified = None, False
+    def is_stale(self, sizes: SizeRange, revision: object) -> bool:
+        gain = (self.room - sizes.room) / self._profile.limit_bytes
+        is_same_room = -self._params.noticeable_share <= gain <= self._params.regained_share
+        is_due = sizes.is_waiting and sizes.updated_at + self._params.first_wait <= self.step
+        return revision != sizes.revision or is_due or not is_same_room
 
-    def remember(self, seen: Microbatch) -> None:
-        """It takes the place of any that began alike, unless that one became larger."""
-        known = self._profile.microbatches
-        like = self._around(seen.calls[0].graph, seen.calls[0].extent, varies=True)
-        alike = [each for each in known if like.covers(each.calls[0].graph, each.calls[0].extent)]
-        if not any(_outgrows(each, seen) for each in alike):
-            known[:] = [*(e for e in known if e not in alike), seen][
-                -self._params.most_remembered :
-            ]
-
-    def update(self, sizes: SizeRange, may_compile: bool) -> None:
-        """Bring its assignment in line with what has been seen."""
-        profile, target, params = self._profile, self.target, self._params
-        if (seen := self._nearest(sizes)) is None:
-            return
-        graphs = {call.graph for call in seen.calls}
+    def update(self, sizes: SizeRange, seen: Microbatch, may_compile: bool) -> None:
+        """Chooses its assignment, for a microbatch like this."""
+        profile, target = self._profile, self._profile.target_bytes
         best = Assignment.best(profile, seen, target, self._allocate, open_to=())
+        due = self._due(sizes, best) if may_compile else set()
         is_over = best.planned_peak_bytes > target
-        is_wasteful = best.planned_peak_bytes < params.wasteful_share * target
-        most = (params.most_compilations if is_over else 1 + is_wasteful) * may_compile
-        open_to = {graph for graph in graphs if sizes.compilations[graph] < most}
-        is_full = len(seen.calls) == 1 and best.planned_peak_bytes >= params.full_share * target
-        if open_to and (is_over or (best.cost and not is_full)):
+        if open_to := {graph for graph in due if self._has_waited(sizes, graph, is_over)}:
             opened = Assignment.best(profile, seen, target, self._allocate, open_to)
             best = opened.tailored(target, open_to)
         if sizes.assignment and self._is_as_good(sizes.assignment, best):
             best = Assignment(profile, seen, sizes.assignment.options)
-        sizes.assignment, sizes.base_bytes = best, profile.base_bytes
+        sizes.is_verified &= bool(sizes.assignment and sizes.assignment.options == best.options)
+        sizes.updated_at = self.step
+        sizes.assignment, sizes.room, sizes.is_waiting = best, self.room, due != open_to
 
-    def _around(self, graph: str, extent: int, varies: bool) -> SizeRange:
-        top = extent + int(extent * self._params.range_headroom) * varies
-        return SizeRange(graph, top - int(top * self._params.range_depth), top)
+    def adopt(self, sizes: SizeRange, index: int, option: PlanOption) -> None:
+        """What has just been compiled takes the place of the room that was set aside for it."""
+        if (assignment := sizes.assignment) and (
+            wanted := assignment.options[index]
+        ).request is None:
+            options = [option if each is wanted else each for each in assignment.options]
+            sizes.assignment = replace(assignment, options=options)
+            graph = assignment.seen.calls[index].graph
+            sizes.compilations[graph] += 1
+            self._compilations[graph] += 1
+            self._compiled_at[graph] = self.step
 
-    def _nearest(self, sizes: SizeRange) -> Microbatch | None:
-        def distance(seen: Microbatch) -> float:
-            low, high = sorted((seen.calls[0].extent, sizes.top))
-            return high / low
+    def _covers(self, sizes: SizeRange, size: Size) -> bool:
+        bottom = (1 - self._params.range_depth) * sizes.top.extent
+        return size.extent >= bottom and size.is_within(sizes.top)
 
-        known = [each for each in self._profile.microbatches if each.calls[0].graph == sizes.first]
-        return resized(min(known, key=distance), sizes.top) if known else None
+    def _top(self, graph: Graph, size: Size, others: list[SizeRange]) -> Size:
+        """The headroom is shared among the dims that were seen to vary."""
+        headroom = self._params.range_headroom
+        varies = [any(o.opener.dims[i] != dim for o in others) for i, dim in enumerate(size.dims)]
+        for divisor in range(1, 1 + 2 * sum(varies)):
+            gains = (int(dim * headroom / divisor) for dim in size.dims)
+            dims = tuple(d + gain * v for d, gain, v in zip(size.dims, gains, varies, strict=True))
+            if (extent := graph.extent(dims)) <= size.extent * (
+                1 + headroom + self._params.same_size
+            ):
+                return Size(extent, dims)
+        return size
+
+    def _count_stored(self, sizes: SizeRange) -> None:
+        """An earlier run has made the compilations that its ranges were due."""
+        stored, sizes.compiled_for = self._stored
+        for seen in stored:
+            if seen.calls[0].graph == sizes.first and self._covers(sizes, seen.calls[0].size):
+                for call in seen.calls:
+                    sizes.compilations[call.graph] = self._params.most_compilations - 1
+
+    def _due(self, sizes: SizeRange, best: Assignment) -> set[str]:
+        """The graphs that are worth compiling again, if `best` is all that is compiled."""
+        params, profile, calls = self._params, self._profile, best.seen.calls
+        if abs(self.room - sizes.compiled_for) > params.new_room * profile.limit_bytes:
+            sizes.compilations, sizes.compiled_for = Counter(), self.room
+        used = best.planned_peak_bytes / max(profile.target_bytes, 1)
+        if used <= 1 and (not best.cost or (len(calls) == 1 and used >= params.full_share)):
+            return set()
+        most = params.most_compilations if used > 1 else 1 + (used < params.wasteful_share)
+        return {call.graph for call in calls if sizes.compilations[call.graph] < most}
+
+    def _has_waited(self, sizes: SizeRange, graph: str, is_over: bool) -> bool:
+        late = self._compilations[graph] - self._params.prompt_compilations
+        if late < 0 or (is_over and late < self._params.most_compilations):
+            return True
+        return (
+            sizes.visits > 1
+            and self.step - self._compiled_at[graph] >= self._params.first_wait << late
+        )
 
     def _is_as_good(self, old: Assignment, new: Assignment) -> bool:
         """Whether to keep options that have been measured, rather than change for a small gain."""
         is_alike = [c.graph for c in old.seen.calls] == [c.graph for c in new.seen.calls]
         if not is_alike or not (old.is_compiled and new.is_compiled):
             return False
-        peak = Assignment(new.profile, new.seen, old.options).planned_peak_bytes
-        most = max(self.target * (1 + self._params.tolerated_excess), new.planned_peak_bytes)
-        return peak <= most and old.cost <= (1 + self._params.tolerated_cost) * new.cost
-
-
-def _outgrows(old: Microbatch, new: Microbatch) -> bool:
-    """Whether it has the same calls and then more, or larger ones after an equal first."""
-    if [call.graph for call in old.calls[: len(new.calls)]] != [call.graph for call in new.calls]:
-        return False
-    larger = [a.extent > b.extent for a, b in zip(old.calls, new.calls, strict=False)]
-    return len(old.calls) > len(new.calls) or (
-        old.calls[0].extent == new.calls[0].extent and any(larger)
-    )
+        kept, params = Assignment(new.profile, new.seen, old.options), self._params
+        most = max(
+            self._profile.target_bytes * (1 + params.tolerated_excess), new.planned_peak_bytes
+        )
+        return (
+            kept.planned_peak_bytes <= most and kept.cost <= (1 + params.tolerated_cost) * new.cost
+        )

@@ -1,6 +1,7 @@
-"""What happened to a training step, as a record and as the line that the user sees."""
+"""What happened to a training step, as a record and in the words that the user sees."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from haversack.recordings.forms import about_logits, in_words
 from haversack.sizes import format_size
@@ -23,36 +24,64 @@ class StepReport:
     fits: bool
     loss_chunks: int = 0
     """The chunks of rows that the loss is computed in, or 0 if it is left as it is."""
+    reserved_bytes: int | None = None
+    """The most that the allocator had taken from the device, or None on a CPU."""
 
     def __str__(self) -> str:
+        reserved = f", {format_size(self.reserved_bytes)} reserved" if self.reserved_bytes else ""
         line = (
             f"step {'settled' if self.settled else 'measured'}: "
             f"peak {format_size(self.measured_bytes)} of {format_size(self.limit_bytes)} "
-            f"({format_size(self.planned_bytes)} planned), "
-            f"of which {format_size(self.resident_bytes)} is weights and optimizer, "
+            f"({format_size(self.planned_bytes)} planned{reserved}), "
+            f"of which {format_size(self.resident_bytes)} is held between steps, "
             f"recomputes {self.recomputed_share:.0%}"
         )
         return ", ".join([line, *in_words(self.loss_chunks)])
 
 
-def shortfall(assignment: Assignment, limit: int) -> str:
+class Parts(NamedTuple):
+    """What takes the memory at one instant."""
+
+    model: int
+    kept: int
+    outside: int
+    graphs: int
+
+    def __str__(self) -> str:
+        named = zip(self, _NAMES, strict=True)
+        return ", ".join(f"{format_size(size)} for {name}" for size, name in named if size)
+
+    @property
+    def advice(self) -> str:
+        return _ADVICE[self.index(max(self))]
+
+
+_NAMES = (
+    "weights and optimizer state",
+    "other tensors that the script keeps between steps",
+    "gradients and uncompiled code",
+    "the compiled graphs",
+)
+_ADVICE = (
+    "use a smaller optimizer or model, or shard them",
+    "delete those other tensors, or move them off the device",
+    "compile the loss, use a fused optimizer, or use a smaller batch",
+    "use a smaller batch, and accumulate gradients",
+)
+
+
+def shortfall(assignment: Assignment, limit: int, model_bytes: int | None = None) -> str:
     """What takes the memory at the peak of the lowest plans, and what would help."""
-    profile, moment = assignment.profile, int(assignment.totals().argmax())
-    graphs = sum(int(kind[moment]) for kind in assignment.by_kind())
-    rest = profile.carried_bytes + assignment.seen.outside[moment]
-    text = out_of_reach(limit, profile.resident_bytes, max(rest, 0), graphs + min(rest, 0))
-    return text + about_logits(assignment.returned_bytes)
+    profile, seen, moment = assignment.profile, assignment.seen, int(assignment.totals().argmax())
+    graphs = sum(int(kind[moment]) for kind in assignment.by_kind)
+    rest = profile.carried_bytes + seen.carried_bytes + seen.outside[moment]
+    model = min(model_bytes or profile.resident_bytes, profile.resident_bytes)
+    parts = Parts(model, profile.resident_bytes - model, max(rest, 0), graphs + min(rest, 0))
+    return out_of_reach(limit, parts) + about_logits(assignment.returned_bytes)
 
 
-def out_of_reach(limit: int, resident: int, outside: int, graphs: int) -> str:
-    parts = {
-        "weights and optimizer state": (resident, "shard them, or use a smaller optimizer"),
-        "gradients and uncompiled code": (outside, "compile the loss, or use a fused optimizer"),
-        "the compiled graphs": (graphs, "use a smaller batch, and accumulate gradients"),
-    }
-    sizes = ", ".join(f"{format_size(size)} for {name}" for name, (size, _) in parts.items())
+def out_of_reach(limit: int, parts: Parts) -> str:
     return (
         f"the step cannot fit in {format_size(limit)}: with the lowest plans it needs about "
-        f"{format_size(resident + outside + graphs)} ({sizes}). Give it more memory, or "
-        f"{max(parts.values())[1]}"
+        f"{format_size(sum(parts))} ({parts}). Give it more memory, or {parts.advice}"
     )

@@ -11,5 +11,6 @@ scratch       the memory that a kernel takes while it runs
 probes        that memory, measured
 tiny_tensors  the tensors that are too small to be worth a choice
 corrections   a description, mended by what a real schedule held
+growth        how a plan's memory follows symbolic sizes
 cuts          what a choice of saved nodes keeps and recomputes
 """

@@ -74,6 +74,19 @@ def writes_input(node: fx.Node) -> bool:
     return str(node.target) in _WRITES
 
 
+def has_side_effects(joint: Joint) -> bool:
+    """Whether its forward pass changes anything but the generator, or is waited for by a rank."""
+
+    def acts(node: fx.Node) -> bool:
+        call = Call.at(node)
+        is_own = writes_input(node) or call.is_collective or str(node.target) == "with_effects"
+        return is_own or _is_undeclared(call) or any(map(acts, _inner_nodes(node)))
+
+    calls = (n for n in joint.graph.nodes if n.op == "call_function" and n.target is not getitem)
+    forward = (node for node in calls if node not in joint.gradient_nodes)
+    return bool(nodes.overwritten_afterwards(joint.graph)) or any(map(acts, forward))
+
+
 def _may_differ(node: fx.Node) -> bool:
     if node.target is getitem or is_view(node):
         return False

@@ -11,6 +11,11 @@ nodes             what a node computes, and how large it is
 runtime           autograd's state, fake tensors and storages
 storageless_grad  a gradient of zeros that takes no memory
 profiler          the CPU allocator's events
+saved_tensors     changes what a call has saved, after the fact
+peak_stats        an accelerator's peaks, without resetting the script's record
+allocator_config  the settings of CUDA's allocator
+cuda_graphs       a switch for inductor's CUDA graphs
+autotuning        keeps Triton's autotuner within the limit
 patches           the table of all that is replaced in torch, or read from its frames
 patching          replaces a function or a setting for a while
 """

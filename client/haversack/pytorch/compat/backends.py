@@ -11,16 +11,19 @@ import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from operator import attrgetter
 from typing import Any
 
 import sympy
 import torch
+import torch._inductor.config
 from torch import Tensor, fx
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.utils import get_metrics_context, preserve_rng_state
 from torch._functorch import config
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
 
+from haversack.errors import warn
 from haversack.pytorch.compat import nodes, patches
 from haversack.pytorch.compat.compilation import PendingCompile
 from haversack.pytorch.compat.partition import Solver
@@ -28,13 +31,27 @@ from haversack.pytorch.compat.patching import holding, replaced
 
 Compiled = Callable[..., Any]
 
+# With these, inductor gathers from all ranks while it compiles.
+_GATHERING_SETTINGS = (
+    "distributed_max_autotune_gemm",
+    "aten_distributed_optimizations.enable_overlap_scheduling",
+    "aten_distributed_optimizations.spmd_check",
+)
 
-def install(adopt: Callable[[DynamoGraph], Compiled] | None) -> AbstractContextManager[None]:
-    """`adopt` returns what Dynamo is to call for each graph. None puts PyTorch's own way back."""
+
+def install(
+    adopt: Callable[[DynamoGraph], Compiled] | None,
+    before: Callable[[torch.device], None] = lambda _: None,
+) -> AbstractContextManager[None]:
+    """`adopt` returns what Dynamo is to call for a graph with gradients. `before` hears of any.
+
+    None puts PyTorch's own way back.
+    """
     stock: Callable[..., Compiled] = patches.CALL_BACKEND.stock
 
     def call(backend: Any, module: fx.GraphModule, inputs: list[Any], **options: Any) -> Compiled:
         assert adopt is not None
+        before(_device_of(inputs))
         if not torch.is_grad_enabled() or TracingContext.try_get() is None:
             return stock(backend, module, inputs, **options)
         return adopt(DynamoGraph(functools.partial(stock, backend, **options), module, inputs))
@@ -56,7 +73,7 @@ class DynamoGraph:
         self._compile_id = CompileContext.current_compile_id()
         self._known_guards: int | None = None
         tensors = nodes.tensors_in(self._inputs)
-        self.device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
+        self.device = _device_of(inputs)
         weights = (each for each in tensors if isinstance(each, torch.nn.Parameter))
         self.weights = sum(nodes.hint(weight.numel()) for weight in weights)
 
@@ -71,6 +88,9 @@ class DynamoGraph:
         }
         self._extent = _extent(values, set(self._symbols.values()))
         self._positions = tuple(self._symbols)
+        # A symbol may also stand for a stride or a counter, which takes no memory.
+        places = {symbol: place for place, symbol in enumerate(self._symbols.values())}
+        self._dims = {s: place for s, place in places.items() if s in self._extent.free_symbols}
         self.traced_sizes = tuple(nodes.hint(inputs[position]) for position in self._positions)
         self.extent = functools.lru_cache(maxsize=4096)(self._extent_at)
         layouts = [(t.shape, t.dtype, t.requires_grad) for t in nodes.tensors_in(given)]
@@ -81,9 +101,15 @@ class DynamoGraph:
         """The values of its symbols in one call."""
         return tuple(arguments[position] for position in self._positions)
 
+    def dims(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        """Those of them that its tensors grow with."""
+        return tuple(max(sizes[place], 1) for place in self._dims.values())
+
     def compile(self, pending: PendingCompile | None) -> tuple[Compiled, Callable[..., bool]]:
         """With a test of the sizes that the code is valid for. Only a `pending` is planned."""
         tag, sizes = (repr(pending.request), pending.request.sizes) if pending else ("", ())
+        if pending:
+            pending.dims = dict(zip(self._dims, self.dims(sizes or self.traced_sizes), strict=True))
         is_first, shapes = self._known_guards is None, self._fake_mode.shape_env
         solver = config.activation_memory_budget_solver
         with (
@@ -95,7 +121,9 @@ class DynamoGraph:
                 if isinstance(solver, Solver)
                 else solver,
                 _sync_decision_cross_ranks=False,
+                donated_buffer=config.donated_buffer and (pending is None or pending.donates),
             ),
+            _without_collectives(),
             holding(nodes.symbol_values, self._values(sizes)),
         ):
             compiled = self._backend(self._module, list(self._inputs))
@@ -133,8 +161,9 @@ class DynamoGraph:
     def _values(self, sizes: tuple[int, ...]) -> dict[Any, Any]:
         return dict(zip(self._symbols.values(), map(sympy.Integer, sizes), strict=False))
 
-    def _extent_at(self, sizes: tuple[int, ...]) -> int:
-        return max(int(self._extent.xreplace(self._values(sizes))), 1)
+    def _extent_at(self, dims: tuple[int, ...]) -> int:
+        values = dict(zip(self._dims, map(sympy.Integer, dims), strict=True))
+        return max(int(self._extent.xreplace(values)), 1)
 
     @contextmanager
     def _as_in_dynamo(self) -> Iterator[None]:
@@ -148,6 +177,25 @@ class DynamoGraph:
             if not get_metrics_context().in_progress():
                 stack.enter_context(get_metrics_context())
             yield
+
+
+def _device_of(inputs: Sequence[Any]) -> torch.device:
+    return next((t.device for t in nodes.tensors_in(inputs) if not t.is_cpu), torch.device("cpu"))
+
+
+def _without_collectives() -> AbstractContextManager[Any]:
+    """Ranks that make different numbers of compilations would wait for each other for ever."""
+    settings: Any = torch._inductor.config
+    on = [
+        name
+        for name in _GATHERING_SETTINGS
+        if name in settings._config and attrgetter(name)(settings)
+    ]
+    if not (on and torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return nullcontext()
+    warn(f"under memory each rank compiles on its own, so inductor's {' and '.join(on)} stays off")
+    patch: AbstractContextManager[Any] = settings.patch(dict.fromkeys(on, False))
+    return patch
 
 
 @contextmanager

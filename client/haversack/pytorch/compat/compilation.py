@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -41,6 +41,10 @@ class PendingCompile:
     """A request on its way to the policy, and the answer on its way back."""
 
     request: CompileRequest
+    donates: bool = True
+    """Whether the backward pass may overwrite what was saved, which rules out `retain_graph`."""
+    dims: dict[Any, int] = field(default_factory=dict)
+    """The symbols that the graph's tensors grow with, and their values."""
     name: str = ""
     figures: dict[str, Any] | None = None
     """In built-in types, as the compile cache keeps them. None if the graph was not planned."""

@@ -83,7 +83,10 @@ def _stopping(module: fx.GraphModule) -> Iterator[None]:
 
     def stopped(lowering: Any) -> Any:
         if lowering.module is module:
-            raise _Lowered(lowering, lowering.codegen(), fingerprints[-1])
+            # Otherwise inductor starts to compile each kernel, also for a trial that is discarded.
+            with patches.COMPILES_IN_POOL.by(lambda *_: False):
+                code = lowering.codegen()
+            raise _Lowered(lowering, code, fingerprints[-1])
         return compile_to_module(lowering)
 
     with (

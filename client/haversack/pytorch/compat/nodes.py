@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Mapping
 from contextvars import ContextVar
 from operator import attrgetter
 from typing import Any, cast
 
+import sympy
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
@@ -17,6 +20,8 @@ from torch._inductor import fx_utils
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree
+
+from haversack.step.profile import MOST_POWER
 
 _hint: Any = (
     getattr(symbolic_shapes, "optimization_hint", None) or vars(symbolic_shapes)["hint_int"]
@@ -216,6 +221,23 @@ def hint(size: int | torch.SymInt) -> int:
 
 def hints(sizes: Any) -> list[int]:
     return [hint(size) for size in sizes]
+
+
+def powers(value: Any, dims: Mapping[Any, int]) -> tuple[int, ...]:
+    """How a tensor grows with each of these symbols, from what doubling its value does."""
+    count = value.numel() if isinstance(value, torch.Tensor) else 0
+    if not isinstance(count, torch.SymInt):
+        return (0,) * len(dims)
+    return _powers(count.node.expr, tuple(dims.items()))
+
+
+@functools.lru_cache(maxsize=1024)
+def _powers(count: Any, dims: tuple[tuple[Any, int], ...]) -> tuple[int, ...]:
+    values = {symbol: sympy.Integer(value) for symbol, value in dims}
+    if not (now := count.xreplace(values)).is_number or now <= 0:  # It depends on data.
+        return (1,) * len(dims)
+    doubled = (count.xreplace(values | {symbol: 2 * value}) for symbol, value in values.items())
+    return tuple(min(round(math.log2(max(each / now, 1))), MOST_POWER) for each in doubled)
 
 
 def is_broadcast(node: fx.Node) -> bool:

@@ -90,7 +90,12 @@ LOAD_CACHED = Patch(
     "GenericAOTAutogradResult.wrap_post_compile",
 )
 CALL_BACKEND = Patch("torch._dynamo.repro.after_dynamo", "WrapBackendDebug.__call__")
-PREPARE_PROFILER = Patch("torch.autograd.profiler", "profile._prepare_trace")
+START_PROFILER = Patch("torch.autograd.profiler", "_enable_profiler")
+START_LEGACY_PROFILER = Patch("torch.autograd.profiler_legacy", "_enable_profiler_legacy")
+RUN_BACKWARD = Patch("torch.autograd", "_engine_run_backward")
+# From a job's first graph on a GPU, until it closes.
+CUDAGRAPHIFY = Patch("torch._inductor.compile_fx", "cudagraphify")
+AUTOTUNE = Patch("torch._inductor.runtime.triton_heuristics", "CachingAutotuner.bench")
 # While PyTorch's own cut is computed.
 SIZE_OF = Patch(_PARTITIONERS, "_size_of")
 OPERATOR_LIST = Patch(_PARTITIONERS, "get_default_op_list")
@@ -101,7 +106,10 @@ BUILD = Patch(_LOWERING, "GraphLowering.compile_to_module")
 CHANNELS_LAST = Patch(_LOWERING, "GraphLowering.find_nodes_prefer_channels_last")
 FUSION_VETO = Patch("torch._inductor.scheduler", "Scheduler.can_fusion_increase_peak_memory")
 UNFUSED_ADDMM = Patch("torch._inductor.fx_passes.post_grad", "should_prefer_unfused_addmm")
-# For good, since graphs outlive their registration.
+COMPILES_IN_POOL = Patch("torch._inductor.async_compile", "AsyncCompile.use_process_pool")
+# For good, since graphs and the script's record of its peak outlive their registration.
+READ_STATS = Patch("torch._C", "_accelerator_getDeviceStats")
+RESET_PEAKS = Patch("torch._C", "_accelerator_resetPeakStats")
 COERCE_TANGENT = Patch(_WRAPPERS, "coerce_to_expected_memory_format")
 
 INDUCTOR = Frame("torch._inductor.compile_fx", "compile_fx")
@@ -119,6 +127,13 @@ NESTED_OPERATOR = Frame("torch._higher_order_ops.partitioner", "create_partition
 AUTOGRAD_NODE = Frame(_WRAPPERS, "CompiledFunction")
 
 TABLE = [entry for entry in list(globals().values()) if isinstance(entry, Patch | Frame)]
+
+
+def peak_statistics(device_type: str) -> tuple[list[Patch], list[Patch]]:
+    """The functions that read and reset them. A build has those of its own kind of device only."""
+    read = Patch("torch._C", f"_{device_type}_memoryStats")
+    reset = Patch("torch._C", f"_{device_type}_resetPeakMemoryStats")
+    return [read, READ_STATS], [reset, RESET_PEAKS]
 
 
 def check() -> None:

@@ -18,7 +18,7 @@ def callers() -> Iterator[FrameType]:
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    previous = getattr(owner, name)
+    previous = vars(owner)[name] if name in getattr(owner, "__dict__", ()) else getattr(owner, name)
     setattr(owner, name, value)
     try:
         yield

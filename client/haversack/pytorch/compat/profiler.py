@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ def is_on() -> bool:
 
 
 def start() -> None:
+    """Operators are not recorded meanwhile, which would cost more than the allocations do."""
     autograd: Any = torch.autograd
     experimental = torch._C._profiler._ExperimentalConfig()
     # Of the five switches, only memory is on.
@@ -25,33 +26,39 @@ def start() -> None:
     autograd._enable_profiler_legacy(
         autograd.ProfilerConfig(autograd.ProfilerState.CPU, *switches, experimental)
     )
+    autograd._enable_record_function(False)
 
 
 def mark() -> None:
-    with torch.profiler.record_function(_MARK):
-        pass
-
-
-def stop() -> list[int | None]:
-    """In order: the bytes of each allocation and, negative, of each release. A mark is None."""
     autograd: Any = torch.autograd
-    events = [
-        event
-        for thread in autograd._disable_profiler_legacy()
-        for event in thread
-        if event.cpu_memory_usage() or event.name() == _MARK
-    ]
-    events.sort(key=events[0].cpu_elapsed_us if events else None)
-    return [event.cpu_memory_usage() or None for event in events]
+    autograd._enable_record_function(True)
+    autograd._record_function_with_args_exit(autograd._record_function_with_args_enter(_MARK))
+    autograd._enable_record_function(False)
 
 
-def giving_way(stop_ours: Callable[[], None]) -> AbstractContextManager[None]:
+def stop() -> list[int]:
+    """In order: the bytes of each allocation and, negative, of each release. A mark is 0."""
+    autograd: Any = torch.autograd
+    autograd._enable_record_function(True)
+    threads = [thread for thread in autograd._disable_profiler_legacy() if thread]
+    events = [event for thread in threads for event in thread]
+    if len(threads) > 1:
+        events.sort(key=events[0].cpu_elapsed_us)
+    changes = ((event.cpu_memory_usage(), event) for event in events)
+    return [change for change, event in changes if change or event.name() == _MARK]
+
+
+@contextmanager
+def giving_way(stop_ours: Callable[[], None]) -> Iterator[None]:
     """A thread has one profiler, so ours must stop before the job starts its own."""
-    profile: Any = torch.autograd.profiler.profile
-    stock = profile._prepare_trace
 
-    def prepare(profiler: Any) -> Any:
-        stop_ours()
-        return stock(profiler)
+    def after_ours(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def enable(*args: Any) -> Any:
+            stop_ours()
+            return stock(*args)
 
-    return patches.PREPARE_PROFILER.by(prepare)
+        return enable
+
+    current, legacy = patches.START_PROFILER, patches.START_LEGACY_PROFILER
+    with current.by(after_ours(current.stock)), legacy.by(after_ours(legacy.stock)):
+        yield

@@ -58,6 +58,23 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def around_backward(wrapper: Callable[[Callable[[], Any]], Any]) -> AbstractContextManager[None]:
+    """Each `backward()` and `autograd.grad` goes through `wrapper`, which is given it to run."""
+    stock = patches.RUN_BACKWARD.stock
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(lambda: stock(*args, **kwargs))
+
+    return patches.RUN_BACKWARD.by(run)
+
+
+def next_nodes(node: Any) -> list[Any]:
+    """Those of which one runs right after it. One weight's stands for all, which run together."""
+    found = [each for each, _ in node.next_functions if each is not None]
+    leaves = [each for each in found if type(each).__name__ == "AccumulateGrad"]
+    return [each for each in found if type(each).__name__ != "AccumulateGrad"] + leaves[:1]
+
+
 def next_node_number() -> int:
     """Autograd numbers each thread's nodes in the order in which they are made."""
     return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import astuple, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 from typing import Any
 
@@ -11,15 +11,17 @@ import numpy as np
 
 from haversack.planning import Planner
 from haversack.pytorch.analysis.calls import Call
-from haversack.pytorch.analysis.pins import must_recompute
-from haversack.pytorch.compat.compilation import Compilation
+from haversack.pytorch.analysis.growth import Classes
+from haversack.pytorch.analysis.pins import has_side_effects, must_recompute
+from haversack.pytorch.compat.compilation import Compilation, PendingCompile
 from haversack.pytorch.compat.partition import Partition
 from haversack.pytorch.policies import advice
 from haversack.pytorch.policies.candidates import Candidate, RewrittenGraph
 from haversack.pytorch.policies.peak import PeakPolicy
 from haversack.settings import Settings
-from haversack.step.profile import CallMemory, CompileRequest
+from haversack.step.profile import CallMemory
 from haversack.wire.peak import PLAN_FRONTIER
+from haversack_solver.columns import Column
 from haversack_solver.peak.problem import FrontierProblem
 from haversack_solver.peak.timeline import Timeline, simulate
 
@@ -33,10 +35,10 @@ class MemoryPolicy(PeakPolicy):
         compilation: Compilation,
         planner: Planner,
         settings: Settings,
-        request: CompileRequest,
+        pending: PendingCompile,
     ) -> None:
         super().__init__(partition, compilation, planner, settings)
-        self._request = request
+        self._request, self._dims = pending.request, pending.dims
         self._frontier: list[_Estimate] = []
 
     def figures(self) -> dict[str, Any] | None:
@@ -45,12 +47,14 @@ class MemoryPolicy(PeakPolicy):
             return None
         whole, graph = self.candidates, self.candidates.description.graph
         default = whole.default_timeline
+        classes = cache(lambda of: Classes(of.description, self._dims))
 
-        def option(held: CallMemory, of: RewrittenGraph, plan: Timeline) -> list[int]:
+        def option(held: CallMemory, of: RewrittenGraph, plan: Timeline) -> list[Any]:
             form = of.form
+            growth = classes(of).tables(plan.saved, _edge(of)) if self._dims else []
             cost = 0 if plan is default else max(plan.cost - default.cost, 0) + form.extra_cost + 1
             flops = int(of.description.graph.flops[plan.rerun].sum()) + form.repeated_flops
-            return [*astuple(held), cost, flops, form.loss_chunks]
+            return [*astuple(held), cost, flops, form.loss_chunks, growth]
 
         has_estimates = self._request.repeats and self._may_vary()
         estimates = [*self._frontier, (whole, default)] if has_estimates else []
@@ -65,6 +69,8 @@ class MemoryPolicy(PeakPolicy):
             "gradient_bytes": int(graph.sizes[gradients].sum()),
             "flops": int(graph.flops[: graph.forward_operations].sum()),
             "returned_bytes": self._first_cut.form.returned_bytes,
+            "is_pure": not has_side_effects(self._partition.joint),
+            "for_inductor": self._compilation.for_inductor,
         }
 
     def _decide(self, candidates: RewrittenGraph) -> tuple[Candidate, int]:
@@ -116,10 +122,7 @@ class MemoryPolicy(PeakPolicy):
     @cached_property
     def _edge_bytes(self) -> int:
         """Its results, and the incoming gradients that the backward pass has in every form."""
-        description = self._first_cut.description
-        graph = description.graph
-        results = graph.outputs[graph.outputs < graph.forward_tensors]
-        return int(graph.sizes[np.union1d(results, description.tangents).astype(np.int64)].sum())
+        return int(self._first_cut.description.graph.sizes[_edge(self._first_cut)].sum())
 
     def _held(self, of: RewrittenGraph, plan: Timeline) -> CallMemory:
         turn, live = of.description.graph.forward_operations, plan.live_bytes
@@ -132,3 +135,9 @@ class MemoryPolicy(PeakPolicy):
             return model
         backward = max(chosen.checked.backward.peak_bytes - self._edge_bytes, 0)
         return replace(model, forward=chosen.checked.forward.peak_bytes, backward=backward)
+
+
+def _edge(of: RewrittenGraph) -> Column:
+    graph = of.description.graph
+    results = graph.outputs[graph.outputs < graph.forward_tensors]
+    return np.union1d(results, of.description.tangents).astype(np.int64)

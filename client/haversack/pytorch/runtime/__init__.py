@@ -1,10 +1,14 @@
-"""Holds a running job to one memory limit. `haversack.step` has the parts that need no torch.
+"""What a step controller is given, and the hooks that tell it of a running job.
 
-census      the tensors, weights and optimizers that exist
-meters      the bytes in use on a device, and their peaks between marks
-variants    a graph, compiled once for each plan that it needs
-passes      follows the calls of one pass, and measures it
-schedules   the plans of a pass, for each range of sizes
-job         what is known of the job, its stored profile, and what the user is told
-controller  ties those to the job's calls and steps
+job           ties a controller to the job's graphs, calls and steps
+calls         runs one call, and tells its tracker of both passes
+failures      what happens when memory runs out all the same
+variants      a graph, compiled once for each plan that it needs
+step_ends     notices a step that no optimizer's hook announces
+cpu_meter     the bytes in use on a CPU, and their peaks between marks
+device_meter  the same on an accelerator
+allocator     the settings and the cache of CUDA's allocator
+neighbours    the other jobs on the same device
+live_tensors  the tensors, weights and optimizers that exist
+store         keeps the profile for the next run
 """

@@ -3,43 +3,82 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from haversack.pytorch.compat import runtime
-from haversack.pytorch.compat.backends import Compiled
+from haversack.pytorch.compat import runtime, saved_tensors
+from haversack.pytorch.runtime.variants import Variants
 from haversack.step.tracker import RunningCall, Tracker
 
 
-def run(tracker: Tracker, call: RunningCall, compiled: Compiled, *args: Any) -> Any:
+def run(
+    graph: Variants,
+    tracker: Tracker,
+    call: RunningCall,
+    args: tuple[Any, ...],
+    after_spill: Callable[[], None] | None,
+) -> Any:
+    """`after_spill` is None where there is no other memory to move saved tensors to."""
     since = runtime.next_node_number()
-    results = compiled(*args)
-    if (node := runtime.compiled_node(results, since)) is None:
-        tracker.forward_ends(call, lambda: False)
-        return results
-    alive = weakref.ref(node)
-    tracker.forward_ends(call, lambda: alive() is not None)
-    hooks: list[Any] = []
-
-    def before_backward(_gradients: object) -> None:
-        # Compiled autograd traces hooks.
-        if torch.compiler.is_compiling() or call.has_run_backward:
-            return
-        tracker.backward_begins(call)
-        if tracker.is_measuring:
-            # A hook after the node itself would hold its incoming gradients until then.
-            running: Any = alive()
-            following = (each for each, _ in running.next_functions if each is not None)
-            hooks.extend(each.register_prehook(after_backward) for each in following)
-            runtime.after_backward(unhook)
-
-    def after_backward(_gradients: object) -> None:
-        tracker.backward_ends(call)
-
-    def unhook() -> None:
-        while hooks:
-            hooks.pop().remove()
-
-    node.register_prehook(before_backward)
+    results = graph.code[call.option.request](*args)
+    # A graph may hand on its result only by changing an input.
+    node = runtime.compiled_node(results, since) or runtime.compiled_node(args, since)
+    tracker.forward_ends(call, node and _Waiting(graph, tracker, call, node, after_spill))
     return results
+
+
+class _Waiting:
+    """A call between its passes."""
+
+    def __init__(
+        self,
+        graph: Variants,
+        tracker: Tracker,
+        call: RunningCall,
+        node: Any,
+        after_spill: Callable[[], None] | None,
+    ) -> None:
+        self._graph, self._tracker, self._call, self._after_spill = (
+            graph,
+            tracker,
+            call,
+            after_spill,
+        )
+        self._node = weakref.ref(node, lambda _: tracker.call_dropped(call))
+        self._hooks: list[Any] = []
+        node.register_prehook(self._before_backward)
+
+    def is_held(self) -> bool:
+        return self._node() is not None
+
+    def spill(self) -> bool:
+        node = self._node()
+        if not (self._after_spill and node and saved_tensors.move_to_host(node)):
+            return False
+        self._after_spill()
+        return True
+
+    def _before_backward(self, _gradients: object) -> None:
+        # Compiled autograd traces hooks.
+        if torch.compiler.is_compiling() or self._call.backward is not None:
+            return
+        node: Any = self._node()
+        if keeps_graph := runtime.keeps_graph():
+            self._graph.allow_retaining(node)
+        self._tracker.backward_begins(self._call, keeps_graph)
+        if self._tracker.is_measuring and not keeps_graph:
+            # A hook after the node itself would hold its incoming gradients until then.
+            self._hooks = [
+                n.register_prehook(self._after_backward) for n in runtime.next_nodes(node)
+            ]
+            runtime.after_backward(self._unhook)
+
+    def _after_backward(self, _gradients: object = None) -> None:
+        self._tracker.backward_ends(self._call)
+
+    def _unhook(self) -> None:
+        self._after_backward()
+        while self._hooks:
+            self._hooks.pop().remove()

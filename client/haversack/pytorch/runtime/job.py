@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
+import os
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim import optimizer as optimizers
 
 from haversack.errors import brief, warn
 from haversack.planning import Planner
-from haversack.pytorch.compat import backends, profiler, runtime
+from haversack.pytorch.compat import autotuning, backends, profiler, runtime
 from haversack.pytorch.compat.backends import Compiled, DynamoGraph
+from haversack.pytorch.compat.cuda_graphs import CudaGraphs
 from haversack.pytorch.report import log
-from haversack.pytorch.runtime import calls
-from haversack.pytorch.runtime.live_tensors import LiveTensors
-from haversack.pytorch.runtime.meters import meter_for
+from haversack.pytorch.runtime import calls, failures
+from haversack.pytorch.runtime.cpu_meter import CpuMeter
+from haversack.pytorch.runtime.device_meter import DeviceMeter
 from haversack.pytorch.runtime.step_ends import WeightWatch
 from haversack.pytorch.runtime.store import ProfileFiles
 from haversack.pytorch.runtime.variants import VariantCompiler, Variants
@@ -29,6 +31,7 @@ from haversack.step.params import Params
 from haversack.step.phases import Phase
 from haversack.step.report import StepReport
 from haversack.wire.step import ALLOCATE
+from haversack_solver.errors import Error
 
 
 class Job:
@@ -36,9 +39,12 @@ class Job:
         self._settings, self._planner = settings, planner
         self._controller: Controller[Variants] | None = None
         """From the first graph that has a plan, which also shows the device and the thread."""
-        self._device, self._thread = torch.device("cpu"), 0
-        self._weights = WeightWatch()
-        self._has_announced = False
+        self._meter: CpuMeter | DeviceMeter = CpuMeter()
+        self._device, self._thread, self._process = torch.device("cpu"), 0, os.getpid()
+        self._weights, self._cuda_graphs = WeightWatch(), CudaGraphs()
+        self._lasting = ExitStack()
+        """What is undone when the job closes, and not while a later registration is open."""
+        self._has_announced = self._has_failed = self._calls_in_backward = False
 
     @property
     def report(self) -> StepReport | None:
@@ -46,30 +52,43 @@ class Job:
 
     def install(self) -> ExitStack:
         with ExitStack() as undo:
-            undo.enter_context(backends.install(self._adopt))
+            undo.enter_context(backends.install(self._adopt, self._before_compiling))
             undo.enter_context(profiler.giving_way(self._give_way))
-            undo.callback(register_optimizer_step_post_hook(self._after_optimizer).remove)
+            undo.enter_context(runtime.around_backward(self._backward))
+            undo.enter_context(failures.before_traceback(self._note))
+            undo.callback(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
+            undo.callback(optimizers.register_optimizer_step_post_hook(self._after_step).remove)
+            _jobs.add(self)
             return undo.pop_all()
 
     def close(self) -> None:
+        if controller := self._active():
+            with contextlib.suppress(Error):  # Its last microbatch may have something to tell.
+                controller.end_microbatch()
         self._stop(Phase.CLOSED)
+        if self._process == os.getpid():
+            self._lasting.close()
+
+    def leave_fork(self) -> None:
+        """In a child, such as a data loader's worker, which would record events for ever."""
+        self._meter.pause()
+        self._thread = 0
+
+    def _before_compiling(self, device: torch.device) -> None:
+        if device.type == "cuda":
+            with self._forgiving():
+                self._cuda_graphs.install(self._lasting)
 
     def _adopt(self, source: DynamoGraph) -> Compiled:
         graph, request = Variants(source), None
-        with self._forgiving():
-            if (controller := self._controller) is None:
-                self._device, controller = source.device, self._new_controller(source.device)
-            self._weights.note(live := LiveTensors.take(self._device))
-            held = live.inventory
-            if counts := self._meter.glance():
-                held = replace(held, live_bytes=counts[0])
-            request = controller.first_request(graph, held)
-            if controller.knows(graph):
-                source.keep()  # As in the later compilation that it is to find in the cache.
+        if not self._has_failed:
+            with self._forgiving():
+                controller = self._controller or self._new_controller(source.device)
+                self._weights.note(live := self._meter.live_tensors())
+                request = controller.first_request(graph, live.inventory)
         if request is None:
             return source.compile(None)[0]
-        option = controller.add_graph(graph, request)
-        first = graph.code[request]
+        option, first = controller.add_graph(graph, request), graph.code[request]
         if option is None:
             source.release()
             return first
@@ -77,57 +96,119 @@ class Job:
             source.keep()
             if self._controller is None:
                 self._controller, self._thread = controller, threading.get_ident()
-                controller.check_early(option, held)
+                controller.check_early(option, live.inventory)
 
         def run(*args: Any) -> Any:
-            call = first
-            if controller.phase is not Phase.FAILED and not backends.is_tracing():
-                with self._forgiving():
-                    call = self._prepare(controller, graph, source.sizes(args))
-            return call(*args)
+            if self._has_failed or backends.is_tracing() or not self._follows_call():
+                return first(*args)
+            try:
+                return self._run(controller, graph, args, first)
+            except torch.OutOfMemoryError as error:
+                self._note(error)
+                raise
 
         return run
 
     def _new_controller(self, device: torch.device) -> Controller[Variants]:
         settings, planner = self._settings, self._planner
+        if device != self._device:
+            self._meter = CpuMeter() if device.type == "cpu" else self._device_meter(device)
+            self._device = device
         assert settings.memory is not None
-        self._meter = meter_for(device)
         return Controller(
             self._meter,
-            VariantCompiler(),
+            VariantCompiler(self._cuda_graphs, self._meter.compiling),
             lambda problem: planner.ask(ALLOCATE, problem)[0],
-            ProfileFiles(settings),
+            ProfileFiles(settings, self._meter.overhead),
             Params(settings.memory, settings.raises),
         )
 
-    def _prepare(
-        self, controller: Controller[Variants], graph: Variants, sizes: tuple[int, ...]
-    ) -> Compiled:
-        # A checkpoint around the graph runs it again, and expects the same to be saved.
-        if runtime.has_saved_tensor_hooks() or not self._is_followed():
-            return graph.code[controller.plan_apart(graph, sizes).request]
-        tracker, call = controller.call_begins(graph, sizes, self._weights.has_stepped)
-        self._announce()
-        return functools.partial(calls.run, tracker, call, graph.code[call.option.request])
+    def _device_meter(self, device: torch.device) -> DeviceMeter:
+        meter = DeviceMeter(device, self._lasting)
 
-    def _after_optimizer(self, *_: object) -> None:
-        controller = self._controller
-        if torch.compiler.is_compiling() or controller is None or not controller.phase.is_active:
-            return
-        # With an optimizer for each weight, a step is taken inside the backward pass.
-        if self._is_followed():
+        def room() -> int:
+            return (self._controller.target_bytes if self._controller else 0) - meter.live_bytes
+
+        self._lasting.enter_context(autotuning.within(room, meter.compiling))
+        return meter
+
+    def _follows_call(self) -> bool:
+        # A checkpoint around the graph runs it again, and expects the same to be saved.
+        if runtime.has_saved_tensor_hooks():
+            return False
+        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return False
+        # On an accelerator, a backward pass runs on a thread of its own.
+        is_in_backward = self._meter.allocator is not None and runtime.is_in_backward()
+        return threading.get_ident() == self._thread or is_in_backward
+
+    def _run(
+        self, controller: Controller[Variants], graph: Variants, args: Any, first: Compiled
+    ) -> Any:
+        sizes, call, meter = graph.source.sizes(args), None, self._meter.allocator
+        with self._forgiving():
+            self._calls_in_backward |= (is_in_backward := runtime.is_in_backward())
+            has_stepped = None if is_in_backward else self._weights.has_stepped
+            tracker, call = controller.call_begins(graph, sizes, has_stepped)
+            self._announce()
+        if call is None:
+            return first(*args)
+        if not (meter and graph.may_run_again):
+            return calls.run(graph, tracker, call, args, meter.restart_reading if meter else None)
+        rewind = failures.rewinder(self._device)
+        try:
+            return calls.run(graph, tracker, call, args, meter.restart_reading)
+        except torch.OutOfMemoryError as error:
+            failure = error.with_traceback(None)  # Its frames hold the first try's tensors.
+        if (second := controller.call_failed(graph, sizes)) is None:
+            raise failure
+        rewind()
+        return calls.run(graph, tracker, second, args, meter.restart_reading)
+
+    def _backward(self, run: Callable[[], Any]) -> Any:
+        if not (controller := self._active()):
+            return run()
+        if self._calls_in_backward and controller.is_idle and isinstance(self._meter, CpuMeter):
+            with self._forgiving():
+                controller.end_microbatch()
+                self._meter.start(controller.tolerance)  # It could not start inside the pass.
+        try:
+            return run()
+        except torch.OutOfMemoryError as error:
+            self._note(error)
+            raise
+        finally:
+            if controller.is_idle and controller.phase is Phase.SETTLED:
+                self._meter.pause()
+
+    def _before_step(self, *_: object) -> None:
+        if self._active():
+            self._meter.resume()
+
+    def _after_step(self, *_: object) -> None:
+        if controller := self._active():
             with self._forgiving():
                 controller.step_ends()
                 self._announce()
 
-    def _is_followed(self) -> bool:
-        return threading.get_ident() == self._thread and not runtime.is_in_backward()
+    def _active(self) -> Controller[Variants] | None:
+        """With an optimizer for each weight, a step is taken inside the backward pass."""
+        if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
+            return None
+        controller = self._controller
+        is_active = controller and controller.phase.is_active and not runtime.is_in_backward()
+        return controller if is_active and not backends.is_tracing() else None
 
     def _announce(self) -> None:
         if not self._has_announced and (report := self.report) and report.settled:
             self._has_announced = True
             log(report)
             self._planner.tell(report)
+
+    def _note(self, error: BaseException) -> None:
+        if (controller := self._controller) and (meter := self._meter.allocator):
+            with self._forgiving():
+                failures.add_note(error, lambda: controller.memory_ran_out(meter.peak_bytes))
 
     @contextmanager
     def _forgiving(self) -> Iterator[None]:
@@ -136,6 +217,7 @@ class Job:
         except Exception as error:  # A job of a kind that was not foreseen must not stop.
             if self._settings.raises:
                 raise
+            self._has_failed = True
             self._stop(Phase.FAILED)
             warn(
                 f"memory is no longer enforced, and each graph keeps its first plan: {brief(error)}"
@@ -143,9 +225,20 @@ class Job:
 
     def _stop(self, phase: Phase) -> None:
         self._give_way()
-        if self._controller and self._controller.phase is not Phase.FAILED:
-            self._controller.phase = phase
+        if self._controller:
+            self._controller.stop(phase)
 
     def _give_way(self) -> None:
+        """A thread has one profiler, and the script is about to start its own."""
         if self._controller and threading.get_ident() == self._thread:
-            self._controller.stop_measuring()
+            self._meter.pause()
+
+
+def _after_fork() -> None:
+    for job in _jobs:
+        job.leave_fork()
+
+
+_jobs: weakref.WeakSet[Job] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

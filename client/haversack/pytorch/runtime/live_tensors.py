@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from haversack.pytorch.compat import runtime
+from haversack.pytorch.compat import nodes, runtime
 from haversack.step.interfaces import Inventory
 
 
@@ -36,13 +36,18 @@ class LiveTensors:
         weights = [each for each in tensors if isinstance(each, nn.Parameter)]
         optimizers = [each for each in found if isinstance(each, Optimizer)]
         gradients = [each.grad for each in tensors if each.is_leaf and each.grad is not None]
-        buckets = (
+        states = (
+            nodes.tensors_in(list(getattr(each, "state", {}).values())) for each in optimizers
+        )
+        model = [*weights, *gradients, *(tensor for state in states for tensor in state)]
+        buckets = sum(
             _bytes(_trained(each.parameters()), device)
             for each in found
             if isinstance(each, kinds[2]) and not (each.gradient_as_bucket_view and gradients)
         )
         inventory = Inventory(
-            _bytes([*tensors, *gradients], device) + sum(buckets),
+            _bytes([*tensors, *gradients], device) + buckets,
+            _bytes(model, device) + buckets,
             sum(weight.numel() for weight in weights),
             _bytes((each for each in _trained(weights) if each.grad is None), device),
             _state_bytes([each for each in optimizers if not getattr(each, "state", 1)], device),
@@ -61,10 +66,11 @@ def _bytes(tensors: Iterable[Tensor], device: torch.device) -> int:
 
 
 def _state_bytes(optimizers: Iterable[Any], device: torch.device) -> int:
-    """Two moments for Adam's kin, and one for momentum. A wrapper shares its optimizer's groups."""
-    groups = {id(group): group for each in optimizers for group in each.param_groups}.values()
+    """Two moments for Adam's kin, and one for momentum. Others may shard or quantise theirs."""
+    own = (each for each in optimizers if type(each).__module__.startswith("torch.optim."))
     return sum(
         (2 if "betas" in group else bool(group.get("momentum")))
         * _bytes(_trained(group["params"]), device)
-        for group in groups
+        for each in own
+        for group in each.param_groups
     )

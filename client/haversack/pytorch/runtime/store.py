@@ -19,8 +19,8 @@ from haversack_solver.errors import Error
 
 
 class ProfileFiles:
-    def __init__(self, settings: Settings) -> None:
-        self._file, self._recordings = _file_for(settings), settings.record
+    def __init__(self, settings: Settings, overhead: int) -> None:
+        self._file, self._recordings = _file_for(settings, overhead), settings.record
         self._notices = Notices(raises=False)
 
     def load(self) -> Profile | None:
@@ -33,19 +33,29 @@ class ProfileFiles:
         if is_final:
             with contextlib.suppress(OSError):
                 steps.write(profile, self._file)
-        if self._recordings:
+        if self._recordings and profile.microbatches:
             try:
                 steps.write(profile, self._recordings / f"step-{os.environ.get('RANK', 0)}.json")
             except OSError as error:
                 self._notices.once("record", f"the step could not be recorded: {error}")
 
 
-def _file_for(settings: Settings) -> Path:
-    """Named by all that tells one job from another."""
+def _file_for(settings: Settings, overhead: int) -> Path:
+    """Named by all that tells one job from another. The overhead stands for its allocator."""
     script = b""
     with contextlib.suppress(OSError, IndexError):
         script = Path(sys.argv[0]).read_bytes()
     ranks = [os.environ.get(name) for name in ("RANK", "WORLD_SIZE")]
-    job = repr((settings.cache_key(), settings.memory, torch.__version__, sys.argv, ranks, script))
+    job = repr(
+        (
+            settings.cache_key(),
+            settings.memory,
+            overhead,
+            torch.__version__,
+            sys.argv,
+            ranks,
+            script,
+        )
+    )
     name = hashlib.sha256(job.encode()).hexdigest()[:24]
     return runtime.cache_folder() / "haversack" / f"{name}.json"

@@ -3,11 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import Any
 
+from haversack.pytorch.compat import saved_tensors
 from haversack.pytorch.compat.backends import Compiled, DynamoGraph
 from haversack.pytorch.compat.compilation import PendingCompile
-from haversack.step.profile import CallMemory, CompileRequest, GraphProfile, PlanOption
+from haversack.step.interfaces import Captures
+from haversack.step.profile import (
+    CallMemory,
+    CompileRequest,
+    GraphProfile,
+    Growth,
+    PlanOption,
+    Size,
+)
 
 
 class Variants:
@@ -17,27 +28,51 @@ class Variants:
         self.source, self.key, self.weights = source, source.key, source.weights
         self.code: dict[CompileRequest | None, Compiled] = {}
         self.is_valid: dict[CompileRequest, Callable[[tuple[int, ...]], bool]] = {}
+        self.may_run_again = False
+        """Whether a forward pass that has failed halfway leaves nothing changed."""
+        self.overwrites_saved = self.is_retained = False
 
-    def extent(self, sizes: tuple[int, ...]) -> int:
-        return self.source.extent(sizes)
+    def size(self, sizes: tuple[int, ...]) -> Size:
+        dims = self.source.dims(sizes)
+        return Size(self.source.extent(dims), dims)
+
+    def extent(self, dims: tuple[int, ...]) -> int:
+        return self.source.extent(dims)
+
+    def allow_retaining(self, node: Any) -> None:
+        """Before a backward pass with `retain_graph=True`.
+
+        PyTorch allows one if the graph's very first backward pass was one. Each plan has a first of
+        its own, so all but the first plan are compiled again, to overwrite nothing that they save.
+        """
+        if saved_tensors.has_donated_buffers(node):
+            saved_tensors.lend_copies(node, self.overwrites_saved)
+        if self.overwrites_saved and not self.is_retained:
+            self.is_retained = True
+            self.code = dict(list(self.code.items())[:1])
 
 
 class VariantCompiler:
+    def __init__(
+        self, captures: Captures, apart: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        """Each compilation runs in `apart`."""
+        self.captures, self._apart = captures, apart
+
     def compile(self, graph: Variants, request: CompileRequest) -> GraphProfile | None:
         if request in graph.code:
             return None
-        pending = PendingCompile(request)
-        graph.code[request], graph.is_valid[request] = graph.source.compile(pending)
+        pending = PendingCompile(request, donates=not graph.is_retained)
+        with self._apart():
+            graph.code[request], graph.is_valid[request] = graph.source.compile(pending)
         if (figures := pending.figures) is None:
             graph.is_valid[request] = lambda _: False
             return None
-        extent = graph.extent(request.sizes or graph.source.traced_sizes)
-        own, *estimates = (
-            PlanOption(CallMemory(*held), extent, cost, flops, None, chunks)
-            for *held, cost, flops, chunks in figures["options"]
-        )
+        graph.may_run_again, graph.overwrites_saved = figures["is_pure"], figures["for_inductor"]
+        size = graph.size(request.sizes or graph.source.traced_sizes)
+        own, *estimates = (_option(entry, size) for entry in figures["options"])
         options = [*estimates, replace(own, request=request)]
-        counts = figures["flops"], extent, figures["returned_bytes"]
+        counts = figures["flops"], size.extent, figures["returned_bytes"]
         return GraphProfile(pending.name, figures["gradient_bytes"], options, *counts)
 
     def usable(
@@ -45,3 +80,13 @@ class VariantCompiler:
     ) -> CompileRequest:
         """The first is the one that Dynamo's guards cover."""
         return request if graph.is_valid[request](sizes) else next(iter(graph.is_valid))
+
+
+def _option(entry: list[Any], size: Size) -> PlanOption:
+    forward, saved, backward, cost, flops, chunks, tables = entry
+    growth = None
+    if tables:
+        dims, *rows = tables
+        growth = Growth(tuple(dims), *(tuple(map(tuple, each)) for each in rows))
+    held = CallMemory(forward, saved, backward)
+    return PlanOption(held, size.extent, cost, flops, None, chunks, growth)

@@ -1,0 +1,80 @@
+"""Changes what a compiled call has saved for its backward pass, after the fact."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from haversack.pytorch.compat import runtime
+
+
+def move_to_host(node: Any) -> bool:
+    """Its activations come back when its backward pass begins. Returns whether any were moved."""
+    on_host: dict[int, _OnHost] = {}
+    for saved, tensor in zip(node._raw_saved_tensors, node.saved_tensors, strict=True):
+        is_weight = isinstance(tensor._base if tensor._is_view() else tensor, torch.nn.Parameter)
+        if type(tensor) is Tensor and not (tensor.is_cpu or is_weight or saved.unpack_hook):
+            storage = tensor.untyped_storage()
+            if storage.data_ptr() not in on_host:
+                on_host[storage.data_ptr()] = _OnHost(storage)
+            copy = on_host[storage.data_ptr()]
+            copy.users += 1
+            saved.register_hooks(functools.partial(_layout, copy), _on_device)
+    return bool(on_host)
+
+
+def has_donated_buffers(node: Any) -> bool:
+    """Whether PyTorch takes its compiled backward pass to overwrite what was saved."""
+    function = node._forward_cls
+    return function.compiled_bw is not None and function.metadata.bw_donated_idxs != []
+
+
+def lend_copies(node: Any, overwrites: bool) -> None:
+    """Lets such a backward pass run now with `retain_graph=True`, which PyTorch would refuse."""
+    metadata = node._forward_cls.metadata
+    donated, metadata.bw_donated_idxs = metadata.bw_donated_idxs, []
+    runtime.after_backward(lambda: setattr(metadata, "bw_donated_idxs", donated))
+    first = len(node.symints)
+    for index, saved in enumerate(node._raw_saved_tensors, first):
+        if overwrites and index in (donated or ()) and not saved.unpack_hook:
+            with contextlib.suppress(RuntimeError):  # An earlier backward pass has freed it.
+                saved.register_hooks(Tensor.detach, _copy_if_kept)
+
+
+class _OnHost:
+    """Several saved tensors may be views of one storage."""
+
+    def __init__(self, storage: Any) -> None:
+        self._device, self._host = storage.device, storage.cpu()
+        self._back: Any = None
+        self.users = self._taken = 0
+
+    def take(self) -> Any:
+        back = self._host.to(device=self._device) if self._back is None else self._back
+        self._taken += 1
+        self._back = back if self._taken % self.users else None
+        return back
+
+
+def _layout(copy: _OnHost, tensor: Tensor) -> Any:
+    return copy, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _on_device(packed: Any) -> Tensor:
+    copy, *layout = packed
+    return _view_of(copy.take(), *layout)
+
+
+def _copy_if_kept(tensor: Tensor) -> Tensor:
+    if not runtime.keeps_graph():
+        return tensor
+    layout = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+    return _view_of(tensor.untyped_storage().clone(), *layout)
+
+
+def _view_of(storage: Any, dtype: torch.dtype, *layout: Any) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)

@@ -1,0 +1,65 @@
+"""The settings and the cache of CUDA's allocator.
+
+Its ordinary segments can be freed only whole, so one small tensor that lives long pins a large
+segment. Expandable segments are freed page by page, and lose next to nothing.
+"""
+
+from __future__ import annotations
+
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from haversack.pytorch.compat import allocator_config
+from haversack.pytorch.report import log
+
+# The thousandths of a limit that plans leave to the allocator, until it is seen to need more.
+_OVERHEAD_BY_PAGES, _OVERHEAD_BY_SEGMENTS = 50, 150
+# The lowest that PyTorch takes. Larger blocks are then never split, so none is ever pinned.
+_NO_SPLITTING = "max_split_size_mb:21"
+# They share tensors between processes, or bring memory pools, which expandable segments rule out.
+_INFERENCE_ENGINES = ("vllm", "sglang")
+
+
+class AllocatorSettings:
+    def __init__(self, device: torch.device, undo: ExitStack) -> None:
+        self._device = device
+        self._module: Any = torch.get_device_module(device)
+        is_native = device.type == "cuda" and torch.cuda.get_allocator_backend() == "native"
+        self._chosen = allocator_config.current() if is_native else ""
+        if is_native and "expandable_segments" not in self._chosen and _may_expand():
+            self._chosen = allocator_config.apply(self._chosen, "expandable_segments:True")
+            torch.cuda.empty_cache()
+            log("turned on expandable_segments in PyTorch's allocator, so that less memory is lost")
+        self._expands = "expandable_segments:True" in self._chosen.replace(" ", "")
+        self._has_segments = is_native and not self._expands
+        is_paged = self._expands or (device.type == "cuda" and not is_native)
+        self.overhead = _OVERHEAD_BY_PAGES if is_paged else _OVERHEAD_BY_SEGMENTS
+        self._splits = self._was_steady = True
+        undo.callback(self._allow_splitting, True)
+
+    @property
+    def fraction(self) -> float:
+        """Of the device, as the script has capped it."""
+        read = getattr(self._module, "get_per_process_memory_fraction", None)
+        return 1.0 if read is None else float(read(self._device))
+
+    def prepare(self, is_steady: bool, is_crowded: bool) -> None:
+        """A microbatch's blocks suit the next only if that repeats it."""
+        if self._has_segments:
+            if is_crowded and not (is_steady and self._was_steady):
+                torch.cuda.empty_cache()
+            self._allow_splitting(is_steady or not is_crowded)
+        self._was_steady = is_steady
+
+    def _allow_splitting(self, splits: bool) -> None:
+        if splits != self._splits and "max_split_size_mb" not in self._chosen:
+            self._splits = splits
+            allocator_config.apply(self._chosen, "" if splits else _NO_SPLITTING)
+
+
+def _may_expand() -> bool:
+    has_engine = any(name in sys.modules for name in _INFERENCE_ENGINES)
+    return sys.platform == "linux" and torch.version.hip is None and not has_engine

@@ -1,0 +1,126 @@
+"""The bytes that tensors take on a CPU, and their peaks between marks.
+
+PyTorch keeps no count there. So this one starts from the tensors that Python can reach, and follows
+the profiler's allocation events through each microbatch. Between microbatches the profiler is off,
+since nothing would bound its events, and the growth of the C heap stands in for them.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from haversack import resources
+from haversack.pytorch.compat import profiler, runtime
+from haversack.pytorch.runtime.live_tensors import LiveTensors
+from haversack.step.interfaces import Capacity, Inventory, Reading
+
+_RESERVE = 0.1
+# The share of the job's time that may go into counting its tensors when nothing seems to change.
+_COUNTING_SHARE = 0.002
+# A compilation grows the heap twice: at once, and in the first backward pass after it.
+_DOUBTS_A_COMPILATION = 2
+_MOST_COUNTS = 32
+
+
+class CpuMeter:
+    overhead = 15
+    allocator = None
+    tries_algorithms = False
+
+    def __init__(self) -> None:
+        self._baseline = _Baseline()
+        self._readings: list[Reading] = []
+        self._start = self._peak = self._live = 0
+        self._is_open = self._is_profiling = self._has_gap = False
+
+    def capacity(self) -> Capacity:
+        total, used = resources.memory_limit(), resources.memory_in_use()
+        free = (total - used) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return Capacity(total, free + self.inventory().live_bytes, int(_RESERVE * free))
+
+    def inventory(self) -> Inventory:
+        return self.live_tensors().inventory
+
+    def live_tensors(self) -> LiveTensors:
+        return LiveTensors.take(torch.device("cpu"))
+
+    def start(self, tolerance: int) -> Reading:
+        if not (self._is_profiling and runtime.is_in_backward()):
+            self.pause()
+            self._start = self._peak = self._live = self._baseline.estimate(tolerance)
+            self._readings, self._is_open = [], True
+            self.resume()
+            self._has_gap = not self._is_profiling
+        return Reading(self._start, self._start)
+
+    def mark(self) -> int | None:
+        if self._is_profiling and runtime.is_in_backward():
+            profiler.mark()  # Autograd would undo any change of profiler made here.
+            return None
+        self._has_gap |= not self._is_profiling
+        self.pause()
+        self._end_reading()
+        self.resume()
+        return None if self._has_gap else self._live
+
+    def stop(self) -> list[Reading]:
+        self.pause()
+        self._end_reading()
+        self._is_open = False
+        return [] if self._has_gap or self._is_profiling else self._readings
+
+    def pause(self) -> None:
+        """What is allocated until `resume` is taken to be freed again by then."""
+        if self._is_profiling and not runtime.is_in_backward():
+            self._is_profiling = False
+            for change in profiler.stop():
+                if change:
+                    self._live += change
+                    self._peak = max(self._peak, self._live)
+                else:
+                    self._end_reading()
+
+    def resume(self) -> None:
+        if self._is_open and not (profiler.is_on() or runtime.is_in_backward()):
+            profiler.start()
+            self._is_profiling = True
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        self._baseline.doubts = _DOUBTS_A_COMPILATION
+        yield
+
+    def _end_reading(self) -> None:
+        self._readings.append(Reading(self._start, self._peak))
+        self._start = self._peak = self._live
+
+
+class _Baseline:
+    """Counting tensors takes up to a second, so it is done only when the heap shows news."""
+
+    def __init__(self) -> None:
+        self.doubts = _DOUBTS_A_COMPILATION
+        """How many of the next estimates are to be counts."""
+        self._counts: deque[int] = deque(maxlen=_MOST_COUNTS)
+        self._rest_of_heap = 0
+        self._due = -math.inf
+
+    def estimate(self, tolerance: int) -> int:
+        if not self.doubts and time.monotonic() < self._due:
+            if self._rest_of_heap < 0:  # Tensors come from another allocator than the heap's.
+                return max(self._counts)
+            live = resources.heap_in_use() - self._rest_of_heap
+            if abs((count := min(self._counts, key=lambda c: abs(c - live))) - live) <= tolerance:
+                return count
+        started = time.monotonic()
+        self._counts.append(live := LiveTensors.take(torch.device("cpu")).inventory.live_bytes)
+        self._due = started + (time.monotonic() - started) / _COUNTING_SHARE
+        self._rest_of_heap, self.doubts = resources.heap_in_use() - live, max(self.doubts - 1, 0)
+        return live

@@ -1,0 +1,124 @@
+"""The bytes that tensors take on an accelerator, and their peaks between marks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from haversack.pytorch.compat.peak_stats import PeakStats
+from haversack.pytorch.runtime.allocator import AllocatorSettings
+from haversack.pytorch.runtime.live_tensors import LiveTensors
+from haversack.pytorch.runtime.neighbours import Neighbours
+from haversack.step.interfaces import Capacity, Inventory, Reading, Usage
+from haversack_solver.errors import Error
+
+# For NCCL's buffers, kernels that load at their first use, and the like. A small device has less.
+_RESERVE, _MOST_RESERVED_SHARE = 1 << 30, 1 / 8
+
+
+class DeviceMeter:
+    """It is the controller's `Allocator` too."""
+
+    def __init__(self, device: torch.device, undo: ExitStack) -> None:
+        self._device = device
+        self._module: Any = torch.get_device_module(device)
+        if device.type not in ("cuda", "xpu"):
+            raise Error(f"PyTorch keeps no memory statistics on {device.type}: use peak instead")
+        self._stats = PeakStats(device, undo)
+        self.settings = AllocatorSettings(device, undo)
+        self._neighbours = Neighbours(device, undo)
+        self.overhead = self.settings.overhead
+        self._readings: list[Reading] = []
+        self._start = self._peak = self._reserved = self._retries = self._first_retries = 0
+
+    @property
+    def allocator(self) -> DeviceMeter:
+        return self
+
+    @property
+    def tries_algorithms(self) -> bool:
+        return bool(torch.backends.cudnn.benchmark)
+
+    @property
+    def live_bytes(self) -> int:
+        return int(self._module.memory_allocated(self._device))
+
+    @property
+    def peak_bytes(self) -> int:
+        """Since the latest mark. By the time that an error is seen, much may have been freed."""
+        self._take()
+        return self._peak
+
+    def capacity(self) -> Capacity:
+        free, total = self._module.mem_get_info(self._device)
+        own = free + self._stats.reserved_now()
+        offered = min(own, self._neighbours.share_of(total, taken=total - own))
+        reserve = min(_RESERVE, int(_MOST_RESERVED_SHARE * offered))
+        # The fraction caps the allocator alone, so the reserve may lie beyond it.
+        allowed = int(total * self.settings.fraction)
+        return Capacity(total, min(offered, allowed), max(reserve - max(offered - allowed, 0), 0))
+
+    def inventory(self) -> Inventory:
+        return self.live_tensors().inventory
+
+    def live_tensors(self) -> LiveTensors:
+        found = LiveTensors.take(self._device)
+        return replace(found, inventory=replace(found.inventory, live_bytes=self.live_bytes))
+
+    def start(self, tolerance: int) -> Reading:
+        self.mark()
+        gap, self._readings = self._readings[-1], []
+        return Reading(self._start, gap.peak)
+
+    def mark(self) -> int:
+        live = self._take()
+        self._readings.append(Reading(self._start, self._peak))
+        if len(self._readings) == 1:  # The cache may have been released since the start.
+            self._reserved, self._first_retries = 0, self._retries
+        self._start = self._peak = live
+        return live
+
+    def stop(self) -> list[Reading]:
+        self.mark()
+        readings, self._readings = self._readings, []
+        return readings
+
+    def pause(self) -> None:
+        """Measuring costs nothing between marks."""
+
+    def resume(self) -> None: ...
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """What the compiler's benchmarks allocate is no part of a step."""
+        self._take()
+        try:
+            yield
+        finally:
+            self._stats.take()
+
+    def restart_reading(self) -> None:
+        """After saved tensors have left the device, before the call that needed their room."""
+        self._start = self._peak = self._stats.take().live
+
+    def usage(self) -> Usage:
+        return Usage(self._reserved, self._retries > self._first_retries)
+
+    def prepare(self, is_steady: bool, is_crowded: bool) -> None:
+        self.settings.prepare(is_steady, is_crowded)
+
+    def release(self) -> None:
+        self._module.empty_cache()
+
+    def claim(self, size: int | None) -> None:
+        self._neighbours.claim(size and size + _RESERVE, self._start)
+
+    def _take(self) -> int:
+        counts = self._stats.take()
+        self._peak, self._retries = max(self._peak, counts.peak), counts.retries
+        self._reserved = max(self._reserved, counts.reserved_peak)
+        return counts.live

@@ -1,0 +1,43 @@
+"""What happens when a job runs out of memory all the same."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import TracebackType
+
+import torch
+
+_NOTED = "haversack_is_noted"
+
+
+def add_note(error: BaseException, note: Callable[[], str]) -> None:
+    """Once, to PyTorch's out-of-memory error. It joins the message, which is what gets logged."""
+    if isinstance(error, torch.OutOfMemoryError) and _NOTED not in vars(error):
+        vars(error)[_NOTED] = True
+        error.args = (f"{error}\n\n{note()}",)
+
+
+@contextmanager
+def before_traceback(tell: Callable[[BaseException], None]) -> Iterator[None]:
+    """An error in uncompiled code passes none of Haversack's frames, until it ends the job."""
+    earlier = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        tell(error)
+        earlier(kind, error, trace)
+
+    sys.excepthook = hook
+    try:
+        yield
+    finally:
+        if sys.excepthook is hook:
+            sys.excepthook = earlier
+
+
+def rewinder(device: torch.device) -> Callable[[], object]:
+    """Puts the device's generator back to where it is now, so that a second try draws the same."""
+    generator = torch.get_device_module(device).default_generators[device.index or 0]
+    offset = generator.get_offset()
+    return lambda: generator.set_offset(offset)

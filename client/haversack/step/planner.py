@@ -1,0 +1,142 @@
+"""Keeps the plans of each range of sizes in line with what the job was seen to do."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import replace
+
+from haversack.step.assignment import Allocate, Assignment
+from haversack.step.capture import Capture, with_pool
+from haversack.step.interfaces import Captures
+from haversack.step.kinds import Kinds
+from haversack.step.notices import Notices
+from haversack.step.params import Params
+from haversack.step.phases import Phase
+from haversack.step.profile import CallMemory, CompileRequest, PlanOption, Profile, Size
+from haversack.step.ranges import SizeRange, SizeRanges
+from haversack.step.tracker import Observation
+
+
+class StepPlanner:
+    def __init__(
+        self,
+        profile: Profile,
+        allocate: Allocate,
+        captures: Captures,
+        notices: Notices,
+        params: Params,
+    ) -> None:
+        self._profile, self._params = profile, params
+        self._kinds = Kinds(profile, params)
+        self.ranges = SizeRanges(profile, allocate, params)
+        self.capture = Capture(captures, notices, params)
+        self._baselines: deque[int] = deque(maxlen=params.steps_to_forget)
+        self._stored: object = None
+        self._most_bytes, self._recomputes = 0, False
+
+    @property
+    def enough_bytes(self) -> int | None:
+        """The highest planned peak so far, unless more room would save time."""
+        return None if self._recomputes else self._most_bytes
+
+    def step_begins(self, baseline: int, number: int) -> None:
+        if number == 2 and self._baselines:
+            self._kinds.note_first_growth(baseline - self._baselines.pop())
+        self._baselines.append(baseline)
+        # The first step has no optimizer state, but an earlier run's figure does.
+        stored = self._profile.resident_bytes if number == 1 else 0
+        self._profile.resident_bytes = max(*self._baselines, stored)
+
+    def microbatch_begins(self, carried_bytes: int) -> None:
+        self._profile.carried_bytes = max(carried_bytes - self._kinds.most_carried, 0)
+
+    def plan(self, sizes: SizeRange, may_compile: bool) -> Assignment | None:
+        """None until a microbatch that begins like those of this range has been seen."""
+        if self.ranges.is_stale(sizes, self._revision(may_compile)):
+            if (seen := self._kinds.expected(sizes.first, sizes.top)) is None:
+                return None
+            if self.capture.is_planned_for:
+                self.ranges.update(sizes, with_pool(seen, self._profile), may_compile)
+                self._check_capture(sizes, may_compile)
+            if not self.capture.is_planned_for:
+                self.ranges.update(sizes, seen, may_compile)
+            sizes.revision = self._revision(may_compile)
+        return sizes.assignment
+
+    def switch_capture(self, sizes: SizeRange | None) -> None:
+        """Before a microbatch. None if it has no plans yet."""
+        if sizes and (assignment := sizes.assignment) and self.capture.is_planned_for:
+            options = [*assignment.options] if sizes.is_verified else None
+            self.capture.before_microbatch(options, self._is_ample(assignment))
+        else:
+            self.capture.before_microbatch(None, is_ample=False)
+
+    def option(
+        self, sizes: SizeRange, index: int, graph: str, size: Size, live: int | None
+    ) -> PlanOption | None:
+        """Of a microbatch's next call. None if that, or the bytes in use, were not expected."""
+        assignment, params, profile = sizes.assignment, self._params, self._profile
+        if assignment is None or index >= len(assignment.options):
+            return None
+        call = assignment.seen.calls[index]
+        if call.graph != graph or not size.is_within(call.size, params.same_size):
+            return None
+        if live is not None and index:
+            spare = max(profile.target_bytes - assignment.planned_peak_bytes, 0)
+            expected = profile.base_bytes + assignment.above_base[call.forward - 1]
+            if live > expected + spare + params.noticeable_share * profile.limit_bytes:
+                return None
+        return assignment.options[index]
+
+    def note_stray(self, sizes: SizeRange) -> None:
+        if self.capture.is_on and not (sizes.assignment and self._is_ample(sizes.assignment)):
+            self.capture.refuse("its steps differ, and their pool would grow")
+
+    def learn(self, sizes: SizeRange, observed: Observation, phase: Phase) -> bool:
+        """Returns whether the range's plans stay as they are."""
+        ran = sizes.assignment.options if sizes.assignment else None
+        if self._kinds.learn(observed.seen, phase.is_first_step):
+            sizes.revision = self._stored = None
+        self._profile.carried_bytes = 0
+        if phase is Phase.UNKNOWN or not (best := self.plan(sizes, phase.may_compile)):
+            return False
+        ran = observed.options if phase.is_first_step or ran is None else ran
+        sizes.is_verified = best.is_compiled and [*best.options] == [*ran]
+        self._most_bytes = max(self._most_bytes, best.peak_bytes)
+        self._recomputes |= sizes.is_verified and best.cost > 0
+        return sizes.is_verified
+
+    def has_news(self, is_settled: bool) -> bool:
+        """Since it was last asked, for a store that should not be written at every step."""
+        state = self._revision(is_settled), self._profile.overhead, self._profile.limit_bytes
+        was, self._stored = self._stored, state
+        return state != was
+
+    def learned(self) -> Profile:
+        return replace(self._profile, microbatches=self._kinds.all())
+
+    def _revision(self, may_compile: bool) -> object:
+        graphs = self._profile.graphs.values()
+        options = sum(len(graph.options) for graph in graphs)
+        return self._kinds.revision, options, may_compile, self.capture.is_planned_for
+
+    def _is_ample(self, assignment: Assignment) -> bool:
+        crowded = self._params.crowded_share * self._profile.limit_bytes
+        return assignment.is_compiled and not assignment.cost and assignment.peak_bytes <= crowded
+
+    def _check_capture(self, sizes: SizeRange, may_compile: bool) -> None:
+        if not (may_compile and (assignment := sizes.assignment)) or self._is_ample(assignment):
+            return
+        if self.ranges.sizes_vary(sizes.first):
+            self.capture.refuse("its sizes vary, and each would add to their private pool")
+        elif assignment.is_compiled and assignment.planned_peak_bytes > self._profile.limit_bytes:
+            self.capture.refuse("no plan leaves room for their private pool")
+
+
+def request_for(wanted: PlanOption, size: Size, sizes: tuple[int, ...]) -> CompileRequest:
+    """To compile a graph, at the size of this call, for the room that was set aside for it."""
+    held = wanted.held
+    room = (
+        each * size.extent // wanted.extent for each in (held.forward, held.saved, held.backward)
+    )
+    return CompileRequest(CallMemory(*room), sizes)

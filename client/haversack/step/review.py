@@ -1,0 +1,62 @@
+"""Judges a microbatch that has run: its report, and what to say if it was over the limit."""
+
+from __future__ import annotations
+
+from haversack.step.assignment import Assignment
+from haversack.step.interfaces import Meter
+from haversack.step.notices import Cause, Notices
+from haversack.step.profile import Profile
+from haversack.step.report import StepReport, shortfall
+from haversack.step.tracker import Observation
+
+
+def cause_of(observed: Observation, was_planned: bool, strays: bool) -> Cause:
+    """Why it would have held more than was planned."""
+    if observed.peak_moment >= observed.seen.planned_moments:
+        return Cause.NO_GRAPH_WAITS
+    if any(call.dropped is not None for call in observed.seen.calls[:-1]):
+        return Cause.EARLIER_GRAPH
+    if observed.has_retained:
+        return Cause.RETAINED
+    if not was_planned:
+        return Cause.NOT_KNOWN_YET
+    return Cause.MORE_CALLS if strays else Cause.MORE_OUTSIDE
+
+
+class Review:
+    def __init__(self, profile: Profile, meter: Meter, notices: Notices) -> None:
+        self._profile, self._meter, self._notices = profile, meter, notices
+
+    def between_microbatches(self, step: int, peak: int) -> None:
+        if step and peak > self._profile.limit_bytes:
+            self._notices.exceeded(step, peak, self._profile.limit_bytes, Cause.NO_GRAPH_WAITS)
+
+    def microbatch(self, step: int, observed: Observation, cause: Cause, is_final: bool) -> None:
+        """`is_final` if its plans stay, although it is now known what they hold."""
+        limit = self._profile.limit_bytes
+        if observed.peak_bytes <= limit or self._notices.has_said_cannot_fit:
+            return
+        if is_final:
+            model = self._meter.inventory().model_bytes
+            self._notices.cannot_fit(shortfall(self._as_it_ran(observed), limit, model))
+        else:
+            self._notices.exceeded(step, observed.peak_bytes, limit, cause)
+
+    def report(
+        self, observed: Observation, planned: int | None, stays: bool, reserved: int | None
+    ) -> StepReport:
+        ran, profile = self._as_it_ran(observed), self._profile
+        return StepReport(
+            profile.limit_bytes,
+            planned or ran.peak_bytes,
+            observed.peak_bytes,
+            profile.resident_bytes,
+            ran.recomputed_share,
+            stays,
+            observed.peak_bytes <= profile.limit_bytes,
+            ran.loss_chunks,
+            reserved,
+        )
+
+    def _as_it_ran(self, observed: Observation) -> Assignment:
+        return Assignment(self._profile, observed.seen, observed.options)

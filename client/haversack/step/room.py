@@ -1,0 +1,84 @@
+"""The limit on today's device, and how much of it plans may fill.
+
+A job must run on a device that offers its allocator just the limit. So plans aim below it, by what
+the allocator is seen to lose, and the limit falls when others take the device's memory.
+"""
+
+from __future__ import annotations
+
+from haversack.step.interfaces import Capacity, Meter
+from haversack.step.params import Params
+from haversack.step.profile import Profile
+
+
+def limit_on(device: Capacity, params: Params, is_capped: bool) -> int:
+    """A CPU's memory is no cap, since it may be overcommitted or swapped."""
+    memory = params.memory
+    if not (asked := memory.size or int(device.total * (memory.share or 0))):
+        return max(device.offered - device.reserve, 1)
+    return max(min(asked, device.offered), 1) if is_capped else asked
+
+
+class Room:
+    """It keeps the limit and the overhead in the job's profile."""
+
+    def __init__(self, meter: Meter, profile: Profile, params: Params) -> None:
+        self._meter, self._profile, self._params = meter, profile, params
+        self._allocator = meter.allocator
+        self._higher_limits: list[int] = []
+        self._has_tidied = False
+
+    @property
+    def is_doubted(self) -> bool:
+        """Whether this job has needed more than was planned, in this run or an earlier one."""
+        return self._profile.overhead > self._meter.overhead
+
+    def follow_device(self, is_new_step: bool) -> None:
+        if self._allocator is None:
+            return
+        device, profile, params = self._meter.capacity(), self._profile, self._params
+        limit = limit_on(device, params, is_capped=True)
+        has_reserve = not (params.memory.size or params.memory.share)
+        if profile.limit_bytes - limit > has_reserve * params.tolerated_loss * device.reserve:
+            profile.limit_bytes = limit
+            self._allocator.release()
+        if limit <= profile.limit_bytes * (1 + params.same_limit):
+            self._higher_limits.clear()
+        elif is_new_step:
+            self._higher_limits.append(limit)
+            if len(self._higher_limits) >= params.steps_to_regain:
+                profile.limit_bytes = min(self._higher_limits)
+
+    def prepare(self, planned_bytes: int | None, is_steady: bool) -> None:
+        """Before a microbatch, whose peak may not be known."""
+        crowded = self._params.crowded_share * self._profile.limit_bytes
+        if self._allocator is not None:
+            self._allocator.prepare(is_steady, planned_bytes is None or planned_bytes > crowded)
+
+    def claim(self, enough_bytes: int | None) -> None:
+        if self._allocator is not None:
+            self._allocator.claim(enough_bytes and self._profile.limit_for(enough_bytes))
+
+    def check_allocator(self, peak_bytes: int, is_steady: bool) -> int | None:
+        """After a microbatch whose tensors had this peak. Returns the allocator's own."""
+        if self._allocator is None:
+            return None
+        usage, limit, params = self._allocator.usage(), self._profile.limit_bytes, self._params
+        is_tight = peak_bytes <= limit and (usage.has_retried or usage.reserved_bytes > limit)
+        if is_tight and is_steady and self._has_tidied:
+            # The cache was empty before, so the gaps are the step's own.
+            lost = (max(usage.reserved_bytes, limit) - peak_bytes) / limit
+            self._widen_to(min(lost + params.fragmentation_margin, params.most_fragmentation))
+        elif is_tight:
+            self._allocator.release()
+        self._has_tidied = is_tight and not self._has_tidied
+        return usage.reserved_bytes
+
+    def lower_after_failure(self) -> bool:
+        """Returns whether it could go any lower."""
+        was, params = self._profile.overhead, self._params
+        self._widen_to(min(was / 1000 + params.drop_after_failure, params.most_overhead))
+        return self._profile.overhead > was
+
+    def _widen_to(self, share: float) -> None:
+        self._profile.overhead = max(self._profile.overhead, round(1000 * share))
