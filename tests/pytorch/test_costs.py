@@ -1,12 +1,14 @@
 """No matmul, convolution or attention looks free, and time is priced by the device and the type."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
 from torch.utils.flop_counter import register_flop_formula
 
 import haversack
-from haversack.pytorch.analysis import prices, scratch
+from haversack.pytorch.analysis import devices, prices, scratch
 from haversack.pytorch.analysis.calls import Call
 from tests.pytorch.steps import Apply, Loss, assert_recomputes, error, gradients, measured, mlp
 
@@ -45,16 +47,39 @@ def test_flops(operator, arguments, flops):
     ("device", "dtype", "flops_per_byte"),
     [
         (prices._CPU, torch.bfloat16, 10),
-        (prices._A100, torch.float32, 7.2),
-        (prices._A100, torch.bfloat16, 116),
-        (prices._H100, torch.bfloat16, 220),
-        (prices._H100, torch.float8_e4m3fn, 440),
+        (prices.Prices.reached_of(devices.A100), torch.float32, 7.2),
+        (prices.Prices.reached_of(devices.A100), torch.bfloat16, 116),
+        (prices.Prices.reached_of(devices.H100), torch.bfloat16, 220),
+        (prices.Prices.reached_of(devices.H100), torch.float8_e4m3fn, 440),
     ],
 )
 def test_the_price_of_a_byte(device, dtype, flops_per_byte):
     call = Call.of(aten.mm.default, (meta(8, 8, dtype=dtype),) * 2, {}, None)
     ratio = device.of_bytes(10**15) / device.of_kernel(call, 10**15, 0)
     assert ratio == pytest.approx(flops_per_byte, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "processors", "megahertz", "bus", "data_sheet"),
+    [
+        ("NVIDIA GeForce RTX 3090", (8, 6), 82, (1695, 9751), 384, (71, 35.6, 35.6, 936)),
+        ("NVIDIA GeForce RTX 4090", (8, 9), 128, (2520, 10501), 384, (165, 82.6, 82.6, 1008)),
+        ("NVIDIA GeForce RTX 5090", (12, 0), 170, (2407, 14001), 512, (210, 105, 105, 1792)),
+        ("NVIDIA RTX A6000", (8, 6), 84, (1800, 8001), 384, (155, 77.4, 38.7, 768)),
+        ("NVIDIA RTX A1000", (8, 6), 18, (1462, 6001), 128, (27, 13.5, 6.7, 192)),
+        ("NVIDIA L40S", (8, 9), 142, (2520, 9001), 384, (362, 183, 91.6, 864)),
+        ("NVIDIA H20", (9, 0), 78, (1980, 2619), 6144, (148, 74, 44, 4000)),
+        ("NVIDIA H200", (9, 0), 132, (1980, 3201), 6016, (990, 495, 67, 4800)),
+        ("NVIDIA A100-SXM4-40GB", (8, 0), 108, (1410, 1215), 5120, (312, 156, 19.5, 1555)),
+    ],
+)
+def test_a_gpu_is_rated_as_its_data_sheet_says(
+    name, capability, processors, megahertz, bus, data_sheet
+):
+    device = SimpleNamespace(name=name, multi_processor_count=processors, memory_bus_width=bus)
+    device.major, device.minor = capability
+    device.clock_rate, device.memory_clock_rate = (1000 * each for each in megahertz)
+    assert devices.rates_of(device) == pytest.approx(data_sheet, rel=0.02)
 
 
 def test_attentions_backward_pass_sums_in_float32_and_once_for_each_head():

@@ -1,7 +1,6 @@
 """`register(memory=...)` in this process: its report, its warnings, and what it puts up with."""
 
 import gc
-import types
 from functools import partial
 
 import pytest
@@ -11,8 +10,6 @@ from torch.utils.checkpoint import checkpoint
 
 import haversack
 from haversack import HaversackWarning, resources
-from haversack.pytorch.runtime.meters import AcceleratorMeter
-from haversack.step.interfaces import Reading
 from tests.pytorch.steps import Block, blocks
 
 pytestmark = pytest.mark.filterwarnings("error::haversack.HaversackWarning")
@@ -75,6 +72,17 @@ def test_losing_the_server_midway_changes_no_plan_and_no_loss(
     assert [plan.saved for plan in served.plans] == [plan.saved for plan in alone.plans]
     assert served.step.fits
     assert served.step.recomputed_share > 0
+
+
+@pytest.mark.parametrize("by_block", [False, True])
+def test_a_limit_that_binds_is_kept_by_recomputing(by_block):
+    limit, expected = tight(), train(by_block=by_block)
+    with haversack.register(memory=limit) as registration:
+        assert train(by_block=by_block) == expected
+    step = registration.step
+    assert (step.settled, step.fits, step.reserved_bytes) == (True, True, None)
+    assert limit - 1_500_000 < step.measured_bytes <= limit
+    assert step.recomputed_share > 0
 
 
 def test_a_limit_that_cannot_be_met_is_named_before_the_first_step():
@@ -142,27 +150,6 @@ def test_the_job_may_start_a_profiler_of_its_own():
 def test_bad_limits_are_refused(options, error):
     with pytest.raises(error, match="memory"):
         haversack.register(**options)
-
-
-def test_an_accelerators_peaks_come_from_its_statistics_without_a_reset(monkeypatch):
-    counts = iter([(100, 150, 1000), (300, 400, 1500), (320, 400, 1550), (100, 400, 2500)])
-
-    def memory_stats(_device):
-        names = (f"allocated_bytes.all.{name}" for name in ("current", "peak", "allocated"))
-        return dict(zip(names, next(counts), strict=True))
-
-    # It has no function that resets anything.
-    module = types.SimpleNamespace(memory_stats=memory_stats)
-    monkeypatch.setattr(torch, "get_device_module", lambda _: module)
-    meter = AcceleratorMeter(torch.device("cuda"))
-    assert meter.start() == 100
-    meter.mark()
-    meter.mark()
-    assert meter.stop() == [
-        Reading(100, 400, True),
-        Reading(300, 350, False),
-        Reading(320, 400, False),
-    ]
 
 
 @pytest.mark.parametrize("kind", ["compiled", "by hand"])

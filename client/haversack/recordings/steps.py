@@ -29,6 +29,10 @@ _PARTS = "forward", "saved", "backward"
 
 
 def write(profile: Profile, path: Path) -> None:
+    write_whole(path, dumps(profile))
+
+
+def dumps(profile: Profile) -> str:
     document = {
         "format": FORMAT,
         "version": VERSION,
@@ -39,7 +43,7 @@ def write(profile: Profile, path: Path) -> None:
         "graphs": {key: _graph_entry(graph) for key, graph in profile.graphs.items()},
         "passes": [_pass_entry(seen) for seen in profile.microbatches],
     }
-    write_whole(path, json.dumps(document, separators=(",", ":")) + "\n")
+    return json.dumps(document, separators=(",", ":")) + "\n"
 
 
 def _bytes_entry(held: CallMemory) -> dict[str, int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
+from haversack.step import first_step
 from haversack.step.assignment import Allocate, Assignment
 from haversack.step.interfaces import Graph
 from haversack.step.params import Params
@@ -90,7 +91,9 @@ class SizeRanges:
             options = [option if each is wanted else each for each in assignment.options]
             sizes.assignment = replace(assignment, options=options)
             graph = assignment.seen.calls[index].graph
-            sizes.compilations[graph] += 1
+            held = self._profile.graphs[graph].held(option, assignment.seen.calls[index].size)
+            is_out_of_reach = held.backward > wanted.held.backward * (1 + self._params.new_room)
+            sizes.compilations[graph] += self._params.most_compilations if is_out_of_reach else 1
             self._compilations[graph] += 1
             self._compiled_at[graph] = self.step
 
@@ -124,9 +127,19 @@ class SizeRanges:
         params, profile, calls = self._params, self._profile, best.seen.calls
         if abs(self.room - sizes.compiled_for) > params.new_room * profile.limit_bytes:
             sizes.compilations, sizes.compiled_for = Counter(), self.room
-        used = best.planned_peak_bytes / max(profile.target_bytes, 1)
+        used = best.planned_peak_bytes / (target := max(profile.target_bytes, 1))
         if used <= 1 and (not best.cost or (len(calls) == 1 and used >= params.full_share)):
             return set()
+        if used <= 1 and self.sizes_vary(sizes.first) and not (best.recomputed_share or best.loss_chunks):
+            return set()  # It repeats only elementwise work, and this size may not recur.
+        pairs = zip(calls, best.options, strict=True)
+        is_lowest = all(first_step.is_lowest(profile.graphs[c.graph], o, c.size) for c, o in pairs)
+        if (
+            len(calls) == 1
+            and is_lowest
+            and target < best.planned_peak_bytes <= profile.limit_bytes
+        ):
+            return set()  # Asking for less than the lowest plan takes long, and gains little.
         most = params.most_compilations if used > 1 else 1 + (used < params.wasteful_share)
         return {call.graph for call in calls if sizes.compilations[call.graph] < most}
 

@@ -7,6 +7,7 @@ pins          which operations may not run again
 fusion        what inductor does not store, or stores in place
 calls         an operator with its arguments, and its flops
 prices        the time of flops and bytes on a device
+devices       the rates of each kind of GPU
 scratch       the memory that a kernel takes while it runs
 probes        that memory, measured
 tiny_tensors  the tensors that are too small to be worth a choice

@@ -83,6 +83,8 @@ def describe(joint: Joint, early: Collection[fx.Node], backend: Backend) -> Desc
 
     pinned, tagged, never_save = _rules(joint, step)
     fused, fused_again = _fused(step) if backend.fuses else (set(), set())
+    offered = {t for t, node in enumerate(step.tensors) if pins.OFFERED_COPY in node.meta}
+    fused, fused_again = fused | offered, fused_again | offered
     # Without fusion too, a chain of elementwise operations is priced by its one result. Otherwise
     # a narrow model would repeat its matmuls rather than its activation functions.
     inlined = fused_again if backend.fuses else _fused(step)[1]

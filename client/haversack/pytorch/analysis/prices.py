@@ -6,13 +6,17 @@ from dataclasses import dataclass
 
 import torch
 
+from haversack.pytorch.analysis import devices
 from haversack.pytorch.analysis.calls import Call
 from haversack.pytorch.compat import nodes
+
+# Of a data sheet's rates.
+_ARITHMETIC_REACHED, _BANDWIDTH_REACHED = 2 / 3, 0.9
 
 
 @dataclass(frozen=True)
 class Prices:
-    """What kernels reach: two thirds of a data sheet's dense rates, and 90% of its bandwidth."""
+    """What kernels reach."""
 
     half_gflops: int
     tf32_gflops: int
@@ -25,11 +29,14 @@ class Prices:
         if device.type == "cpu":
             return _CPU
         if device.type != "cuda" or not torch.backends.cuda.is_built():
-            return _A100
-        major, minor = torch.cuda.get_device_capability(device)
-        if major == 8:
-            return _L40S if minor else _A100
-        return {9: _H100, 10: _B200}.get(major, _V100 if major < 8 else _L40S)
+            return cls.reached_of(devices.A100)
+        return cls.reached_of(devices.rates_of(torch.cuda.get_device_properties(device)))
+
+    @classmethod
+    def reached_of(cls, rates: devices.Rates) -> Prices:
+        *tflops, bandwidth = rates
+        half, tf32, single = (round(1000 * each * _ARITHMETIC_REACHED) for each in tflops)
+        return cls(half, tf32, single, round(bandwidth * _BANDWIDTH_REACHED))
 
     def of_bytes(self, count: int) -> int:
         return count * 1000 // self.gigabytes_per_second
@@ -55,11 +62,6 @@ class Prices:
         return self.tf32_gflops if rounds and width == 4 else self.single_gflops * 4 // width
 
 
-_V100 = Prices(83_000, 10_500, 10_500, 810)
-_A100 = Prices(208_000, 104_000, 13_000, 1_800)
-_L40S = Prices(240_000, 120_000, 60_000, 780)
-_H100 = Prices(660_000, 330_000, 45_000, 3_000)
-_B200 = Prices(1_500_000, 750_000, 50_000, 7_200)
 # For one core. Ranks on different processors must agree, so no instruction set is looked for.
 _CPU = Prices(50, 50, 50, 5)
 # A CPU multiplies in the type that it sums in. Where 16-bit types are worth using, they are faster.

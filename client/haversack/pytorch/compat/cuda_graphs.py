@@ -39,6 +39,8 @@ class CudaGraphs:
         undo.enter_context(patches.CUDAGRAPHIFY.by(cudagraphify))
 
     def switch(self, is_on: bool) -> None:
+        if is_on and not self._is_on:
+            torch.cuda.empty_cache()  # The pool cannot use what is cached.
         self._is_on = is_on
         for device in () if is_on else self._devices:
             _trees().get_manager(device)  # A backward half asserts that its forward half made one.

@@ -33,14 +33,19 @@ class Joint:
     backward: list[fx.Node]
     gradient_nodes: set[fx.Node]
     """What can only run in the backward pass."""
+    weights: set[str]
+    """The inputs that outlive a step, as parameters do."""
 
     @classmethod
     def of(cls, graph: fx.Graph, info: Any) -> Joint:
         backward = [node for node in info.required_bw_nodes if node.op != "output"]
         # torch 2.10 has one name for both sets.
         gradient_nodes = set(getattr(info, "tangents_closure", info.required_bw_nodes))
+        weights = {node.name for node in info.static_lifetime_input_nodes}
         module: Any = graph.owning_module
-        return cls(module, [*info.inputs], [*info.required_fw_nodes], backward, gradient_nodes)
+        return cls(
+            module, [*info.inputs], [*info.required_fw_nodes], backward, gradient_nodes, weights
+        )
 
     @property
     def graph(self) -> fx.Graph:
@@ -52,7 +57,9 @@ class Joint:
         twin = dict(zip(self.graph.nodes, module.graph.nodes, strict=True)).__getitem__
         parts = self.inputs, self.forward, self.backward
         inputs, forward, backward = ([*map(twin, part)] for part in parts)
-        return Joint(module, inputs, forward, backward, {*map(twin, self.gradient_nodes)})
+        return Joint(
+            module, inputs, forward, backward, {*map(twin, self.gradient_nodes)}, self.weights
+        )
 
     def named(self, names: Sequence[str]) -> list[fx.Node]:
         by_name = {node.name: node for node in self.graph.nodes}

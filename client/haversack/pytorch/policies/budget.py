@@ -76,7 +76,7 @@ class BudgetPolicy:
         saved = joint.agreed(saved)
         self.saved = [node.name for node in saved]
         if budget < 1:
-            risky = buffers.at_risk(joint, self._partition.default_cut)
+            risky = buffers.AtRisk.of(joint, self._partition.default_cut).small
             self._buffers = buffers.exposed(joint, saved, risky)
         report = GraphReport(
             name,
@@ -96,7 +96,7 @@ class BudgetPolicy:
         has_regions = any(str(node.target) == "invoke_subgraph" for node in self._joint.forward)
         if has_regions and self._partition.budget < 1:
             self._compilation.adopt(self._compilation.trial(is_planned=True))
-        return buffers.copied(self._joint, self._joint.named(self.saved), self._buffers)
+        return buffers.copied(self._joint.named(self.saved), self._buffers)
 
     def knapsack(self) -> Knapsack | None:
         """PyTorch's question. If it had none at this budget, the one that it has at the lowest."""

@@ -73,7 +73,8 @@ class RewrittenGraph:
     ) -> None:
         """`also` are nodes that a plan must be able to save. With `chunks`, give the `whole`."""
         self._partition, self._compilation, self._whole = partition, compilation, whole or self
-        self.joint, masks, self._renamed, chunking = edits.prepared(partition.joint, chunks)
+        risky = buffers.AtRisk.of(partition.joint, partition.default_cut)
+        self.joint, masks, self._renamed, chunking = edits.prepared(partition.joint, chunks, risky)
         joint, self.ignorable = self.joint, chunking.ignorable
         present = {node.name for node in joint.graph.nodes}
         default = self.renamed(node.name for node in partition.default_cut)
@@ -200,7 +201,7 @@ def applied(
     """
     if chunks is None:
         return joint.named(names)
-    risky = buffers.at_risk(partition.joint, partition.default_cut)
+    risky = buffers.AtRisk.of(partition.joint, partition.default_cut)
     return edits.apply(joint, names, chunks, risky)
 
 

@@ -4,5 +4,5 @@ edits    the changes that a plan needs, in order
 dropout  lets a dropout's result be recomputed from its mask
 regions  writes nested regions out in their parent
 loss/    computes a language model's loss in chunks of rows
-buffers  copies what the job might update before the backward pass
+buffers  copies what the job might change before the backward pass
 """

@@ -1,12 +1,18 @@
-"""Copies the buffers that a plan makes the backward pass read.
+"""Copies the inputs and results that a plan makes the backward pass read, where PyTorch's does not.
 
-A job may update one between forward and backward, as a router's balancing bias is. That is harmless
-until an operation that reads it is recomputed.
+A job may change such a tensor between the two passes: a router's bias, a buffer for the next batch,
+or `x` in `x += model(x)`. That is harmless until an operation that reads it is recomputed.
+
+A small one is copied whenever a plan reads it. A large one gets its copy before the graph is
+planned, so that a plan pays for it, and loses it again if the plan does without.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import fx
@@ -21,36 +27,103 @@ from haversack.pytorch.compat.partition import Joint
 _ALWAYS, _NEVER, _FRACTION = 4 << 10, 4 << 20, 64
 
 
-def at_risk(joint: Joint, default: list[fx.Node]) -> set[str]:
-    """The small inputs without a gradient that PyTorch does not save by `default`."""
-    saved, trained = set(map(nodes.storage_of, default)), nodes.gradients_of_inputs(joint.graph)
-    small = min(max(activation_bytes(joint, default) // _FRACTION, _ALWAYS), _NEVER)
-    return {
-        node.name
-        for node in joint.inputs
-        if node not in trained and nodes.storage_of(node) not in saved
-        if 0 < allocated_bytes(node.meta.get("val")) <= small
-        if not any(pins.writes_input(u) or "as_strided" in str(u.target) for u in node.users)
+@dataclass(frozen=True)
+class AtRisk:
+    """What PyTorch does not save by default, and the job can reach."""
+
+    small: set[str]
+    large: set[str]
+    """Both name inputs."""
+    results: set[int]
+    """Their places."""
+
+    @classmethod
+    def of(cls, joint: Joint, default: list[fx.Node]) -> AtRisk:
+        """Under autocast PyTorch saves a cast of each weight, and a copy would double the model.
+
+        So if it also saves a trained weight as it is, and thus refuses a step between the passes
+        already, only the smallest of the trained weights count.
+        """
+        saved = {None, *map(nodes.storage_of, default)}
+        budget = activation_bytes(joint, default) // _FRACTION
+        sizes = {
+            node: size
+            for node in joint.inputs
+            if nodes.storage_of(node) not in saved
+            and (size := allocated_bytes(node.meta.get("val")))
+            if not any(pins.writes_input(u) or "as_strided" in str(u.target) for u in node.users)
+        }
+        trained = [n for n in nodes.gradients_of_inputs(joint.graph) if n.name in joint.weights]
+        if any(nodes.storage_of(weight) in saved for weight in trained):
+            weights = sorted((each for each in trained if each in sizes), key=sizes.__getitem__)
+            for weight, total in zip(
+                weights, list(accumulate(map(sizes.__getitem__, weights))), strict=True
+            ):
+                if total > budget and sizes[weight] > _ALWAYS:
+                    del sizes[weight]
+        small = {n.name for n, size in sizes.items() if size <= min(max(budget, _ALWAYS), _NEVER)}
+        saved.update(map(nodes.storage_of, joint.inputs))
+        results = {p for p, node in _results(joint).items() if nodes.storage_of(node) not in saved}
+        return cls(small, {node.name for node in sizes} - small, results)
+
+
+def offer_copies(joint: Joint, risky: AtRisk) -> list[fx.Node]:
+    """Makes the readers of each large input and of each result read a copy, which is pinned."""
+    results = {
+        nodes.storage_of(n) for place, n in _results(joint).items() if place in risky.results
     }
+    copies = []
+    for node in list(joint.forward):
+        is_result = (
+            isinstance(node.meta.get("val"), torch.Tensor) and nodes.storage_of(node) in results
+        )
+        # A view of a result is that result too, and gets its own copy.
+        readers = [u for u in _readers(node) if not (is_result and nodes.aliased_input(u))]
+        if readers and (is_result or node.name in risky.large):
+            copies.append(copy := _copy(node, readers))
+            copy.meta[pins.OFFERED_COPY] = True
+            joint.forward.append(copy)
+    return copies
 
 
-def exposed(joint: Joint, saved: list[fx.Node], risky: Collection[str]) -> list[fx.Node]:
-    """Those of them that the backward pass reads."""
+def withdraw(copies: Iterable[fx.Node]) -> None:
+    for copy in copies:
+        copy.replace_all_uses_with(copy.all_input_nodes[0])
+        copy.graph.erase_node(copy)
+
+
+def exposed(joint: Joint, saved: list[fx.Node], small: Collection[str]) -> list[fx.Node]:
+    """Those of the small inputs that the backward pass reads."""
     needed = needed_by_backward(joint, set(saved))
-    return [node for node in saved if node.name in risky and node in needed]
+    return [node for node in saved if node.name in small and node in needed]
 
 
-def copied(joint: Joint, saved: list[fx.Node], buffers: Iterable[fx.Node]) -> list[fx.Node]:
+def copied(saved: list[fx.Node], buffers: Iterable[fx.Node]) -> list[fx.Node]:
     """Make the graph read a copy of each buffer, and return what to save then."""
-    graph = joint.graph
-    first = next(node for node in graph.nodes if node.op != "placeholder")
-    copies = {}
-    for buffer in buffers:
-        readers = [user for user in buffer.users if user.op != "output"]
-        with graph.inserting_before(first):
-            copy = copies[buffer] = graph.call_function(torch.ops.aten.clone.default, (buffer,))
-        copy.meta["val"] = buffer.meta["val"]
-        nodes.retrace(copy)
-        for reader in readers:
-            reader.replace_input_with(buffer, copy)
+    copies = {buffer: _copy(buffer, _readers(buffer)) for buffer in buffers}
     return [copies.get(node, node) for node in saved]
+
+
+def _results(joint: Joint) -> dict[int, fx.Node]:
+    forward, values = set(joint.forward), nodes.tree_leaves(joint.graph.output_node().args)
+    return {place: node for place, node in enumerate(values) if node in forward}
+
+
+def _readers(node: fx.Node) -> list[fx.Node]:
+    """Of its elements, and not only of its shape."""
+    users = (user for user in node.users if user.op != "output")
+    return [user for user in users if not str(user.target).startswith("aten.sym_")]
+
+
+def _copy(node: fx.Node, readers: Iterable[fx.Node]) -> fx.Node:
+    graph, after = node.graph, node.next
+    while after.op == "placeholder":
+        after = after.next
+    with graph.inserting_before(after):
+        clone: Any = torch.ops.aten.clone.default
+        copy = graph.create_node("call_function", clone, (node,), name=f"copy_of_{node.name}")
+    copy.meta["val"] = node.meta["val"]
+    nodes.retrace(copy)
+    for reader in readers:
+        reader.replace_input_with(node, copy)
+    return copy

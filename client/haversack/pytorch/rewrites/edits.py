@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from torch import fx
@@ -23,26 +23,30 @@ class Prepared(NamedTuple):
     chunking: Chunking
 
 
-def prepared(joint: Joint, chunks: int) -> Prepared:
+def prepared(joint: Joint, chunks: int, risky: buffers.AtRisk) -> Prepared:
     """A copy with every edit that a plan might want. With no chunks, the loss stays whole."""
     joint = joint.copy()
     renamed = regions.inline(joint)
     chunking = chunk(joint, chunks) if chunks else Chunking()
     dropout.separate(joint.graph)
-    return Prepared(joint, _move_up_masks(joint), renamed, chunking)
+    masks = _move_up_masks(joint)
+    buffers.offer_copies(joint, risky)
+    return Prepared(joint, masks, renamed, chunking)
 
 
-def apply(joint: Joint, saved: Sequence[str], chunks: int, risky: Collection[str]) -> list[fx.Node]:
+def apply(joint: Joint, saved: Sequence[str], chunks: int, risky: buffers.AtRisk) -> list[fx.Node]:
     """Edit the graph for a plan that was made on its prepared copy, and return what to save."""
     regions.inline(joint)
     if chunks:
         chunk(joint, chunks)
     results = dropout.separate(joint.graph)
     _move_up_masks(joint)
+    copies = buffers.offer_copies(joint, risky)
     chosen = joint.named(saved)
+    buffers.withdraw(copy for copy in copies if copy not in chosen)
     rerun = needed_by_backward(joint, set(chosen)).difference(chosen)
     dropout.rejoin([result for result in results if result not in rerun])
-    return buffers.copied(joint, chosen, buffers.exposed(joint, chosen, risky))
+    return buffers.copied(chosen, buffers.exposed(joint, chosen, risky.small))
 
 
 def pin(operations: Iterable[fx.Node]) -> None:

@@ -37,7 +37,7 @@ class AllocatorSettings:
         self._has_segments = is_native and not self._expands
         is_paged = self._expands or (device.type == "cuda" and not is_native)
         self.overhead = _OVERHEAD_BY_PAGES if is_paged else _OVERHEAD_BY_SEGMENTS
-        self._splits = self._was_steady = True
+        self._splits = True
         undo.callback(self._allow_splitting, True)
 
     @property
@@ -47,12 +47,16 @@ class AllocatorSettings:
         return 1.0 if read is None else float(read(self._device))
 
     def prepare(self, is_steady: bool, is_crowded: bool) -> None:
-        """A microbatch's blocks suit the next only if that repeats it."""
+        """A microbatch's segments suit the next only if that repeats it."""
+        self._allow_splitting(True)
+        if self._has_segments and is_crowded and not is_steady:
+            torch.cuda.empty_cache()
+
+    def expect_lasting_tensors(self) -> None:
+        """Until the next microbatch, each new tensor gets a segment of its own size."""
         if self._has_segments:
-            if is_crowded and not (is_steady and self._was_steady):
-                torch.cuda.empty_cache()
-            self._allow_splitting(is_steady or not is_crowded)
-        self._was_steady = is_steady
+            torch.cuda.empty_cache()
+            self._allow_splitting(False)
 
     def _allow_splitting(self, splits: bool) -> None:
         if splits != self._splits and "max_split_size_mb" not in self._chosen:

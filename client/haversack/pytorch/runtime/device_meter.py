@@ -87,6 +87,10 @@ class DeviceMeter:
         readings, self._readings = self._readings, []
         return readings
 
+    def after_first_backward(self) -> None:
+        """The optimizer is about to allocate its state."""
+        self.settings.expect_lasting_tensors()
+
     def pause(self) -> None:
         """Measuring costs nothing between marks."""
 
@@ -94,12 +98,20 @@ class DeviceMeter:
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
+        """The blocks that are cached would not suit the new plan."""
+        with self.apart():
+            yield
+            self.release()
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
         """What the compiler's benchmarks allocate is no part of a step."""
         self._take()
         try:
             yield
         finally:
             self._stats.take()
+            self._reserved = 0
 
     def restart_reading(self) -> None:
         """After saved tensors have left the device, before the call that needed their room."""

@@ -129,7 +129,7 @@ class Job:
         def room() -> int:
             return (self._controller.target_bytes if self._controller else 0) - meter.live_bytes
 
-        self._lasting.enter_context(autotuning.within(room, meter.compiling))
+        self._lasting.enter_context(autotuning.within(room, meter.apart))
         return meter
 
     def _follows_call(self) -> bool:
@@ -180,6 +180,8 @@ class Job:
         finally:
             if controller.is_idle and controller.phase is Phase.SETTLED:
                 self._meter.pause()
+            elif controller.is_idle and controller.phase.is_first_step and self._meter.allocator:
+                self._meter.allocator.after_first_backward()
 
     def _before_step(self, *_: object) -> None:
         if self._active():

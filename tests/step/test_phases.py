@@ -1,0 +1,157 @@
+"""A controller's way from a job that is unknown to one that has settled, and beyond."""
+
+import subprocess
+import sys
+
+import pytest
+
+from haversack import HaversackWarning, LimitExceeded
+from haversack.step.phases import Phase
+from tests.step.simulated import MB, SHARES, Device, Graph, Loop, Store
+
+pytestmark = pytest.mark.filterwarnings("error::haversack.HaversackWarning")
+LIMIT, LEAN = 600 * MB, SHARES[0]
+
+
+def model():
+    """It has 1,000 MB of activations."""
+    return Graph("model", 1000 * 1024, gradient_bytes=10 * MB)
+
+
+def blocks():
+    return [Graph("block", 125 * 1024, gradient_bytes=MB, weights=1)] * 8
+
+
+def test_the_controller_and_its_tests_do_not_import_torch():
+    code = "import sys, tests.step.simulated; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("graphs", [lambda: [model()], blocks], ids=["whole", "blocks"])
+def test_a_job_starts_lean_then_fills_its_limit_and_settles(graphs):
+    loop, graphs = Loop(LIMIT), graphs()
+    assert (loop.controller.phase, loop.controller.report) == (Phase.UNKNOWN, None)
+    assert loop.train(1, *graphs).controller.phase is Phase.MEASURING
+    assert set(loop.shares) == {LEAN}
+    assert loop.train(2, *graphs).controller.phase is Phase.SETTLED
+    report, writes = loop.controller.report, loop.store.writes
+    assert report.measured_bytes == loop.peaks[-1] == pytest.approx(report.planned_bytes, rel=0.001)
+    assert 0.9 * LIMIT < loop.peaks[-1] <= 0.955 * LIMIT
+    loop.train(20, *graphs)
+    assert (loop.compiler.count, loop.store.writes) == (2, writes)
+
+
+def test_with_ample_memory_pytorchs_plan_is_compiled_once():
+    loop = Loop("1TB").train(3, model())
+    assert (loop.shares, loop.compiler.count) == ([1, 1, 1], 1)
+
+
+def test_a_second_run_starts_lean_and_then_has_the_same_plans():
+    first = Loop(LIMIT).train(4, model())
+    second = Loop(LIMIT, store=first.store)
+    assert second.controller.phase is Phase.REMEMBERED
+    assert second.train(4, model()).shares == first.shares
+
+
+def test_a_stored_profile_is_only_a_hint():
+    first = Loop(LIMIT).train(4, *blocks())
+    second = Loop(LIMIT, store=first.store).train(4, *blocks() * 2, outside=200 * MB)
+    assert 0.9 * LIMIT < second.peaks[-1] <= max(second.peaks) <= LIMIT
+
+
+def test_a_profile_for_another_limit_is_not_used():
+    store = Loop(LIMIT).train(4, model()).store
+    assert Loop(2 * LIMIT, store=store).controller.phase is Phase.UNKNOWN
+
+
+def test_a_closed_controller_keeps_its_plans_and_compiles_nothing():
+    loop = Loop(LIMIT).train(3, graph := model())
+    loop.controller.stop(Phase.CLOSED)
+    loop.train(1, graph).train(1, graph, dims=(8, 100))
+    assert (loop.shares[3], loop.compiler.count) == (loop.shares[2], 2)
+    assert loop.controller.phase is Phase.CLOSED
+
+
+def test_a_limit_that_no_plan_reaches_is_said_once_with_what_takes_the_memory():
+    loop, graph = Loop(LIMIT), model()
+    loop.device.add(500 * MB)
+    with pytest.warns(HaversackWarning) as seen:
+        loop.train(6, graph)
+    first, final = (str(each.message) for each in seen)
+    assert first.startswith("step 1 exceeded its limit")
+    assert "500.0 MiB for other tensors that the script keeps" in final
+    assert final.endswith("delete those other tensors, or move them off the device")
+    assert not loop.controller.report.fits
+    loop.device.add(-500 * MB)
+    assert loop.train(5, graph).controller.report.fits
+
+
+def test_such_a_limit_raises_if_asked_to():
+    with pytest.raises(LimitExceeded, match="cannot fit"), pytest.warns(HaversackWarning):
+        Loop(100 * MB, raises=True).train(4, model())
+
+
+def test_auto_follows_what_the_device_offers():
+    loop = Loop("auto", Device(LIMIT + 100 * MB)).train(3, graph := model())
+    assert loop.controller.report.limit_bytes == LIMIT
+    loop.device.offered -= 10 * MB
+    assert loop.train(1, graph).controller.report.limit_bytes == LIMIT
+    loop.device.offered -= 190 * MB
+    assert 0.88 * 400 * MB < loop.train(1, graph).peaks[-1] <= 400 * MB
+    loop.device.offered += 200 * MB
+    assert loop.train(5, graph).peaks[-1] <= 400 * MB
+    assert loop.train(20, graph).peaks[-1] == loop.peaks[2]
+
+
+def test_a_limit_above_what_the_device_offers_is_capped():
+    loop = Loop("1TB", Device(LIMIT)).train(3, model())
+    assert max(loop.peaks) <= loop.controller.report.limit_bytes == LIMIT
+
+
+def test_plans_leave_the_allocator_what_it_is_seen_to_lose():
+    loop = Loop(LIMIT, Device(2 * LIMIT))
+    loop.device.gaps = 70 * MB
+    report = loop.train(8, model()).controller.report
+    assert loop.device.releases
+    assert LIMIT - 30 * MB < report.reserved_bytes == report.measured_bytes + 70 * MB <= LIMIT
+
+
+def test_a_call_that_runs_out_of_memory_gets_a_second_try_and_is_remembered():
+    loop = Loop(LIMIT, Device(LIMIT)).train(3, graph := model())
+    loop.controller.call_begins(graph, graph.traced, lambda: False)
+    with pytest.warns(HaversackWarning, match="step 4 ran out of memory"):
+        second = loop.controller.call_failed(graph, graph.traced)
+    assert graph.shares[second.option.request] == LEAN
+    assert loop.controller.call_failed(graph, graph.traced) is None
+    again = Loop(LIMIT, Device(LIMIT), loop.store).train(3, model())
+    assert 0.8 * LIMIT < again.peaks[-1] < 0.86 * LIMIT
+
+
+@pytest.mark.parametrize(("steps", "advice"), [(3, "Run the same command"), (0, "No leaner plan")])
+def test_the_note_on_an_error_advises_another_run_only_if_that_plans_lower(steps, advice):
+    store = Store()
+    loop = Loop(LIMIT, Device(LIMIT), store).train(steps, graph := model())
+    loop.forward(graph)
+    assert advice in loop.controller.memory_ran_out(LIMIT)
+    assert bool(store.load() and store.load().overhead > loop.device.overhead) == bool(steps)
+
+
+def test_a_first_use_that_tries_algorithms_is_not_learned_from():
+    loop = Loop(LIMIT, Device(LIMIT))
+    loop.device.tries_algorithms = True
+    loop.train(1, graph := model(), outside=520 * MB).train(3, graph)
+    assert loop.peaks[-1] > 0.9 * LIMIT
+
+
+def test_cuda_graphs_are_captured_once_the_plans_stay_and_leave_room_for_their_pool():
+    loop, graph, switches = Loop(LIMIT, Device(LIMIT), cuda_graphs=True), model(), []
+    for _ in range(4):
+        loop.microbatch(graph)
+        switches.append(loop.compiler.captures.is_on)
+        loop.optimize(scratch=60 * MB)
+        loop.log()
+    assert switches == [False, False, True, True]
+    assert 0.9 * LIMIT < loop.peaks[-1] + 60 * MB <= 0.955 * LIMIT
+    with pytest.warns(HaversackWarning, match="CUDA graphs are not used.*sizes vary"):
+        loop.train(1, graph, dims=(8, 200))
+    assert (loop.compiler.captures.is_on, loop.compiler.captures.releases) == (False, 1)
