@@ -126,14 +126,14 @@ def main():
     for step in range(options.steps):
         torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
-        started = time.perf_counter()
+        started, resident, longest = time.perf_counter(), torch.cuda.memory_allocated(), 0
         for number in range(options.accumulate):
             torch.manual_seed(step * options.accumulate + number)
+            length = options.length - 8 * draw.randrange(options.length // 16) * options.vary
             with torch.device("cuda"):
-                inputs = batch(
-                    options.length - 8 * draw.randrange(options.length // 16) * options.vary
-                )
+                inputs, longest = batch(length), max(longest, length)
             loss_of(**inputs).backward()
+        in_passes = torch.cuda.max_memory_allocated()
         optimizer.step()
         torch.cuda.synchronize()
         seconds, counts = time.perf_counter() - started, torch.cuda.memory_stats()
@@ -145,6 +145,7 @@ def main():
         optimizer.zero_grad()
         figures = {name: counts[f"{name}_bytes.all.peak"] for name in ("allocated", "reserved")}
         figures |= {"retries": counts["num_alloc_retries"], "seconds": seconds}
+        figures |= {"resident": resident, "in_passes": in_passes, "length": longest}
         print(json.dumps({"step": step} | figures), flush=True)
 
 

@@ -13,7 +13,7 @@ from haversack_solver.step import allocate
 from haversack_solver.workspace import Workspace
 
 MB = 1 << 20
-SHARES = [n / 40 for n in range(2, 41)]
+SHARES = [n / 200 for n in range(10, 201)]
 """Of a graph's activations, those that a plan can keep."""
 
 
@@ -43,7 +43,7 @@ class Device:
     def inventory(self):
         return Inventory(self.live, self.model, 8, 0, 0)
 
-    def start(self, tolerance):
+    def start(self, limit):
         self.mark()
         gap, self._readings = self._readings[-1], []
         return Reading(self.live, gap.peak)
@@ -63,7 +63,7 @@ class Device:
         return readings
 
     def usage(self):
-        return Usage(self._reserved, False)
+        return Usage(min(self._reserved, self.offered), self._reserved > self.offered)
 
     def prepare(self, is_steady, is_crowded): ...
 
@@ -147,7 +147,7 @@ class Compiler:
             return all(need <= most for need, most in pairs)
 
         share = graph.shares[request] = max(filter(fits, SHARES), default=SHARES[0])
-        estimates = [graph.option(s, dims) for s in SHARES[::-4] if request.repeats > 1]
+        estimates = [graph.option(s, dims) for s in SHARES[::-20] if request.repeats > 1]
         options = [*estimates, replace(graph.option(share, dims), request=request)]
         extent = graph.extent(dims)
         return GraphProfile(graph.key, graph.gradient_bytes, options, extent, extent)

@@ -108,12 +108,13 @@ def test_a_limit_above_what_the_device_offers_is_capped():
     assert max(loop.peaks) <= loop.controller.report.limit_bytes == LIMIT
 
 
-def test_plans_leave_the_allocator_what_it_is_seen_to_lose():
-    loop = Loop(LIMIT, Device(2 * LIMIT))
-    loop.device.gaps = 70 * MB
-    report = loop.train(8, model()).controller.report
+@pytest.mark.parametrize(("offered", "gaps"), [(2 * LIMIT, 36 * MB), (LIMIT, 100 * MB)])
+def test_plans_leave_the_allocator_what_it_is_seen_to_lose(offered, gaps):
+    loop = Loop(LIMIT, Device(offered))
+    loop.device.gaps = gaps
+    report = loop.train(14, model()).controller.report
     assert loop.device.releases
-    assert LIMIT - 30 * MB < report.reserved_bytes == report.measured_bytes + 70 * MB <= LIMIT
+    assert LIMIT - 40 * MB < report.reserved_bytes == report.measured_bytes + gaps <= LIMIT
 
 
 def test_a_call_that_runs_out_of_memory_gets_a_second_try_and_is_remembered():

@@ -74,9 +74,8 @@ class Controller(Generic[GraphT]):
         return self._profile.target_bytes
 
     @property
-    def tolerance(self) -> int:
-        """The bytes that are too few to change a plan."""
-        return int(self._params.noticeable_share * self._profile.limit_bytes)
+    def limit_bytes(self) -> int:
+        return self._profile.limit_bytes
 
     @property
     def is_idle(self) -> bool:
@@ -114,7 +113,7 @@ class Controller(Generic[GraphT]):
         option = self._plan(microbatch, graph, sizes, live)
         held = self._profile.graphs[graph.key].held(option, size)
         if microbatch.strays and live is not None:
-            tracker.spill(live + max(held.forward, held.backward) - self._profile.limit_bytes)
+            tracker.spill(live + max(held.forward, held.backward) - self.limit_bytes)
         if self._meter.tries_algorithms and (graph.key, size) not in self._sizes_seen:
             self._sizes_seen.add((graph.key, size))
             microbatch.is_typical = False
@@ -132,7 +131,7 @@ class Controller(Generic[GraphT]):
         tracker.abandon()
         microbatch.strays = True
         self._planner.capture.refuse("memory ran out")
-        has_freed = self._planner.capture.release() or tracker.spill(self._profile.limit_bytes) > 0
+        has_freed = self._planner.capture.release() or tracker.spill(self.limit_bytes) > 0
         request = first_step.cautious_request(known, failed.size, 0, self._params)
         if (option := self._option(graph, request, sizes)) == failed.option and not has_freed:
             return None
@@ -223,7 +222,7 @@ class Controller(Generic[GraphT]):
         carried = 0
         if meter is not None:
             self._room.follow_device(is_new_step=not step.microbatches)
-            gap = meter.start(self.tolerance)
+            gap = meter.start(self.limit_bytes)
             self._review.between_microbatches(step.number - (not step.microbatches), gap.peak)
             if not step.microbatches:
                 step.baseline = gap.start

@@ -80,10 +80,10 @@ class Meter(Protocol):
     def inventory(self) -> Inventory:
         """It takes about as long as a full garbage collection."""
 
-    def start(self, tolerance: int) -> Reading:
+    def start(self, limit: int) -> Reading:
         """Set the first mark. Returns the bytes in use, and their peak since the last `stop`.
 
-        They may be off by `tolerance`.
+        `limit` says how exact they have to be.
         """
 
     def mark(self) -> int | None:

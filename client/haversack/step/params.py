@@ -25,8 +25,10 @@ class Params:
     """Below this, neither fragmentation nor a CUDA graph's pool can end a job."""
     fragmentation_margin: float = 0.01
     """What is left to the allocator beyond what it was seen to need."""
+    cheap_cure: float = 0.03
+    """Plans give up this much more, if that keeps even the allocator's cache within the limit."""
     most_fragmentation: float = 0.25
-    """Beyond this, the cause is unlikely to be a plan."""
+    """They give up to this much in all, if the allocator has to retry in every step."""
     drop_after_failure: float = 0.1
     """Plans aim this much lower after memory ran out. How much was lacking cannot be known."""
     most_overhead: float = 0.5
@@ -61,7 +63,10 @@ class Params:
     full_share: float = 0.97
     """A graph that has the step to itself gains nothing by compiling once it takes this much."""
     new_room: float = 0.05
-    """A range's compilations are counted afresh once its room has changed by this much."""
+    idle_share: float = 0.85
+    """A range's compilations are counted afresh once its room has changed by the first. Any
+    noticeable change will do, if its plans take less of the target than the second.
+    """
     tolerated_excess: float = 0.005
     """Plans that were measured stay, up to this far over the target."""
     tolerated_cost: float = 0.03

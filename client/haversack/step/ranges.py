@@ -29,7 +29,7 @@ class SizeRange:
     """Whether it has run, and stayed."""
     compilations: Counter[str] = field(default_factory=Counter)
     compiled_for: int = 0
-    """The room in which those were made."""
+    """The room in which those were made, less what is held outside the calls."""
     visits: int = 0
     is_waiting: bool = False
     """Whether a compilation is due, but too many have been made lately."""
@@ -116,21 +116,28 @@ class SizeRanges:
 
     def _count_stored(self, sizes: SizeRange) -> None:
         """An earlier run has made the compilations that its ranges were due."""
-        stored, sizes.compiled_for = self._stored
+        stored, room = self._stored
         for seen in stored:
             if seen.calls[0].graph == sizes.first and self._covers(sizes, seen.calls[0].size):
+                sizes.compiled_for = room - _most_outside(seen)
                 for call in seen.calls:
                     sizes.compilations[call.graph] = self._params.most_compilations - 1
 
     def _due(self, sizes: SizeRange, best: Assignment) -> set[str]:
         """The graphs that are worth compiling again, if `best` is all that is compiled."""
         params, profile, calls = self._params, self._profile, best.seen.calls
-        if abs(self.room - sizes.compiled_for) > params.new_room * profile.limit_bytes:
-            sizes.compilations, sizes.compiled_for = Counter(), self.room
         used = best.planned_peak_bytes / (target := max(profile.target_bytes, 1))
+        room = self.room - _most_outside(best.seen)
+        change = abs(room - sizes.compiled_for) / profile.limit_bytes
+        if change > (params.noticeable_share if used < params.idle_share else params.new_room):
+            sizes.compilations, sizes.compiled_for = Counter(), room
         if used <= 1 and (not best.cost or (len(calls) == 1 and used >= params.full_share)):
             return set()
-        if used <= 1 and self.sizes_vary(sizes.first) and not (best.recomputed_share or best.loss_chunks):
+        if (
+            used <= 1
+            and self.sizes_vary(sizes.first)
+            and not (best.recomputed_share or best.loss_chunks)
+        ):
             return set()  # It repeats only elementwise work, and this size may not recur.
         pairs = zip(calls, best.options, strict=True)
         is_lowest = all(first_step.is_lowest(profile.graphs[c.graph], o, c.size) for c, o in pairs)
@@ -164,3 +171,7 @@ class SizeRanges:
         return (
             kept.planned_peak_bytes <= most and kept.cost <= (1 + params.tolerated_cost) * new.cost
         )
+
+
+def _most_outside(seen: Microbatch) -> int:
+    return max(seen.outside[: seen.planned_moments])

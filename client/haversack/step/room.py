@@ -26,7 +26,7 @@ class Room:
         self._meter, self._profile, self._params = meter, profile, params
         self._allocator = meter.allocator
         self._higher_limits: list[int] = []
-        self._has_tidied = False
+        self._has_tidied = self._was_steady = False
 
     @property
     def is_doubted(self) -> bool:
@@ -64,14 +64,25 @@ class Room:
         if self._allocator is None:
             return None
         usage, limit, params = self._allocator.usage(), self._profile.limit_bytes, self._params
-        is_tight = peak_bytes <= limit and (usage.has_retried or usage.reserved_bytes > limit)
+        # After a retry, the device was full, and how much more was wanted is not known.
+        margin = params.cheap_cure if usage.has_retried else params.fragmentation_margin
+        lost = (max(usage.reserved_bytes, limit) - peak_bytes) / limit + margin
+        # Without a retry, the allocator may only have had no reason to give its cache back.
+        most = (
+            params.most_fragmentation
+            if usage.has_retried
+            else self._meter.overhead / 1000 + params.cheap_cure
+        )
+        is_over = usage.has_retried or (
+            usage.reserved_bytes > limit and (lost <= most or not self._was_steady)
+        )
+        is_tight = is_over and peak_bytes <= limit and self._profile.overhead < 1000 * most
         if is_tight and is_steady and self._has_tidied:
-            # The cache was empty before, so the gaps are the step's own.
-            lost = (max(usage.reserved_bytes, limit) - peak_bytes) / limit
-            self._widen_to(min(lost + params.fragmentation_margin, params.most_fragmentation))
+            self._widen_to(min(lost, most))  # The cache was empty, so the gaps are the step's own.
         elif is_tight:
             self._allocator.release()
         self._has_tidied = is_tight and not self._has_tidied
+        self._was_steady = is_steady
         return usage.reserved_bytes
 
     def lower_after_failure(self) -> bool:

@@ -6,7 +6,8 @@ failures      what happens when memory runs out all the same
 variants      a graph, compiled once for each plan that it needs
 step_ends     notices a step that no optimizer's hook announces
 cpu_meter     the bytes in use on a CPU, and their peaks between marks
-device_meter  the same on an accelerator
+cpu_baseline  those in use there when a microbatch starts
+device_meter  the bytes in use on an accelerator, and their peaks
 allocator     the settings and the cache of CUDA's allocator
 neighbours    the other jobs on the same device
 live_tensors  the tensors, weights and optimizers that exist

@@ -2,15 +2,12 @@
 
 PyTorch keeps no count there. So this one starts from the tensors that Python can reach, and follows
 the profiler's allocation events through each microbatch. Between microbatches the profiler is off,
-since nothing would bound its events, and the growth of the C heap stands in for them.
+since nothing would bound its events, and `cpu_baseline` stands in for it.
 """
 
 from __future__ import annotations
 
-import math
 import os
-import time
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,15 +15,11 @@ import torch
 
 from haversack import resources
 from haversack.pytorch.compat import profiler, runtime
+from haversack.pytorch.runtime.cpu_baseline import CpuBaseline
 from haversack.pytorch.runtime.live_tensors import LiveTensors
 from haversack.step.interfaces import Capacity, Inventory, Reading
 
 _RESERVE = 0.1
-# The share of the job's time that may go into counting its tensors when nothing seems to change.
-_COUNTING_SHARE = 0.002
-# A compilation grows the heap twice: at once, and in the first backward pass after it.
-_DOUBTS_A_COMPILATION = 2
-_MOST_COUNTS = 32
 
 
 class CpuMeter:
@@ -35,7 +28,7 @@ class CpuMeter:
     tries_algorithms = False
 
     def __init__(self) -> None:
-        self._baseline = _Baseline()
+        self._baseline = CpuBaseline()
         self._readings: list[Reading] = []
         self._start = self._peak = self._live = 0
         self._is_open = self._is_profiling = self._has_gap = False
@@ -51,10 +44,10 @@ class CpuMeter:
     def live_tensors(self) -> LiveTensors:
         return LiveTensors.take(torch.device("cpu"))
 
-    def start(self, tolerance: int) -> Reading:
+    def start(self, limit: int) -> Reading:
         if not (self._is_profiling and runtime.is_in_backward()):
             self.pause()
-            self._start = self._peak = self._live = self._baseline.estimate(tolerance)
+            self._start = self._peak = self._live = self._baseline.estimate(limit)
             self._readings, self._is_open = [], True
             self.resume()
             self._has_gap = not self._is_profiling
@@ -94,33 +87,9 @@ class CpuMeter:
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
-        self._baseline.doubts = _DOUBTS_A_COMPILATION
+        self._baseline.doubt()
         yield
 
     def _end_reading(self) -> None:
         self._readings.append(Reading(self._start, self._peak))
         self._start = self._peak = self._live
-
-
-class _Baseline:
-    """Counting tensors takes up to a second, so it is done only when the heap shows news."""
-
-    def __init__(self) -> None:
-        self.doubts = _DOUBTS_A_COMPILATION
-        """How many of the next estimates are to be counts."""
-        self._counts: deque[int] = deque(maxlen=_MOST_COUNTS)
-        self._rest_of_heap = 0
-        self._due = -math.inf
-
-    def estimate(self, tolerance: int) -> int:
-        if not self.doubts and time.monotonic() < self._due:
-            if self._rest_of_heap < 0:  # Tensors come from another allocator than the heap's.
-                return max(self._counts)
-            live = resources.heap_in_use() - self._rest_of_heap
-            if abs((count := min(self._counts, key=lambda c: abs(c - live))) - live) <= tolerance:
-                return count
-        started = time.monotonic()
-        self._counts.append(live := LiveTensors.take(torch.device("cpu")).inventory.live_bytes)
-        self._due = started + (time.monotonic() - started) / _COUNTING_SHARE
-        self._rest_of_heap, self.doubts = resources.heap_in_use() - live, max(self.doubts - 1, 0)
-        return live

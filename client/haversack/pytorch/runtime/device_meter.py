@@ -69,7 +69,7 @@ class DeviceMeter:
         found = LiveTensors.take(self._device)
         return replace(found, inventory=replace(found.inventory, live_bytes=self.live_bytes))
 
-    def start(self, tolerance: int) -> Reading:
+    def start(self, limit: int) -> Reading:
         self.mark()
         gap, self._readings = self._readings[-1], []
         return Reading(self._start, gap.peak)

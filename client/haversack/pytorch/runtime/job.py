@@ -171,7 +171,7 @@ class Job:
         if self._calls_in_backward and controller.is_idle and isinstance(self._meter, CpuMeter):
             with self._forgiving():
                 controller.end_microbatch()
-                self._meter.start(controller.tolerance)  # It could not start inside the pass.
+                self._meter.start(controller.limit_bytes)  # It could not start inside the pass.
         try:
             return run()
         except torch.OutOfMemoryError as error:

@@ -1,0 +1,81 @@
+"""Runs an unedited script on a GPU or on the null runtime, and reads what it prints."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from haversack.sizes import parse_size
+from tests import nullgpu
+
+JOB, MIB = Path(__file__).with_name("job.py"), 1 << 20
+AMPLE_MIB = 400_000
+NO_EXPANDING = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False"}
+
+
+@dataclass
+class Run:
+    steps: list
+    log: str
+    status: int
+
+    def of(self, name):
+        return [step[name] for step in self.steps]
+
+    @property
+    def peak(self):
+        return max(self.of("allocated"))
+
+    @property
+    def warnings(self):
+        return re.findall(r"HaversackWarning: (.*)", self.log)
+
+    @property
+    def settled(self):
+        """The sizes of its log line, which has one decimal."""
+        line = re.search(r"settled: peak (.*?) of (.*?) \((.*?) planned", self.log)
+        return dict(zip(("peak", "limit", "planned"), map(parse_size, line.groups()), strict=True))
+
+    def checked(self):
+        assert self.status == 0, self.log[-4000:]
+        assert "no longer enforced" not in self.log, self.log
+        return self
+
+
+def start(cache, offered_mib, *arguments, flags=("--memory=auto",), triton=False, env=None):
+    """On a null device that offers its allocator so much or, with None, on the real one.
+
+    With no `flags`, it runs without Haversack.
+    """
+    variables = {"TORCHINDUCTOR_CACHE_DIR": str(cache), **(env or {})}
+    if offered_mib is not None:
+        variables |= nullgpu.variables(int(offered_mib) + nullgpu.CONTEXT_MIB)
+        variables |= {"NULLGPU_QUICK": "" if triton else "1"}
+    launcher = ["-m", "haversack", "run", *flags] if flags else []
+    return subprocess.Popen(
+        [sys.executable, *launcher, *map(str, arguments)],
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, timeout=None):
+    try:
+        printed, log = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    lines = (line for line in printed.splitlines() if line.startswith('{"step"'))
+    return Run(list(map(json.loads, lines)), log, process.returncode)
+
+
+def run(*arguments, **options):
+    return finish(start(*arguments, **options))
+
+
+def as_flags(options):
+    return [f"--{name}={value}" for name, value in options.items()]

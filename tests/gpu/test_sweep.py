@@ -1,0 +1,62 @@
+"""Random jobs, each on devices from just above its lowest plan to just below what stock needs.
+
+`make sweep-null` runs twelve jobs on five devices each.
+"""
+
+import os
+import random
+
+import pytest
+
+from tests.gpu.runs import AMPLE_MIB, JOB, MIB, NO_EXPANDING, as_flags, run
+
+FIRST, JOBS = int(os.environ.get("SWEEP_FIRST", 1)), int(os.environ.get("SWEEP_JOBS", 1))
+DEVICES = int(os.environ.get("SWEEP_DEVICES", 3))
+
+
+def drawn(number):
+    """Twelve in a row have each model, whole and by block, with fixed and with varying lengths."""
+    draw, by_block, varies = random.Random(number), number % 2, number // 6 % 2
+    return {
+        "model": ("decoder", "vit", "seq2seq")[number // 2 % 3],
+        "compile": "blocks" if by_block else "model",
+        "layers": draw.choice([8, 10, 12]) if by_block else 2 - varies,
+        "width": draw.choice([1024, 1536, 2048]),
+        "batch": draw.randrange(12, 48),
+        "length": draw.choice([1024, 2048]),
+        "accumulate": draw.choice([1, 1, 2, 3]),
+        "vary": varies,
+        "steps": 5,
+    }
+
+
+def lowest_need(planned):
+    """Its first step ran the lowest plans, but had no optimizer state, and perhaps shorter rows."""
+    first, growth = planned.steps[0], max(planned.of("length")) / planned.steps[0]["length"]
+    passes = planned.steps[1]["resident"] + (first["in_passes"] - first["resident"]) * growth
+    return max(passes, first["allocated"])
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("number", range(FIRST, FIRST + JOBS))
+def test_no_job_runs_out_of_memory_once_its_first_step_has_fitted(number, tmp_path):
+    options, expands = drawn(number), number % 4 != 3 and number % 12 != 4
+    job, env = [JOB, *as_flags(options)], None if expands else NO_EXPANDING
+    highest, lowest = 0.97 * run(tmp_path, AMPLE_MIB, *job, flags=()).checked().peak, 0
+    for place in range(DEVICES):
+        offered = (highest - (highest - lowest) * place / (DEVICES - 1)) // MIB
+        triton = os.environ.get("SWEEP_TRITON") and number % 12 in (1, 3, 5) and place == 2
+        planned = run(tmp_path, offered, *job, env=env, triton=triton)
+        peaks = [size // MIB for size in planned.of("allocated")]
+        print(f"\n{number} {options} {expands=} {triton=} {offered=} {peaks} {planned.warnings}")
+        if not planned.steps and place:
+            assert "Haversack: step 1 held" in planned.log
+            continue
+        planned.checked()
+        lowest = lowest or min(1.04 * lowest_need(planned), 0.9 * highest)
+        if not planned.warnings:
+            assert planned.peak <= 1.01 * planned.settled["limit"]
+        if not (planned.warnings or options["vary"] or "recomputes 0%" in planned.log):
+            share = planned.of("allocated")[-1] / planned.settled["limit"]
+            print(f"used {share:.3f}", "" if share >= (0.88 if expands else 0.8) else planned.log)
+            assert share >= (0.88 if expands else 0.8) or os.environ.get("SWEEP_GOES_ON")
