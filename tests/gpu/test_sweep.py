@@ -20,7 +20,9 @@ def drawn(number):
     return {
         "model": ("decoder", "vit", "seq2seq")[number // 2 % 3],
         "compile": "blocks" if by_block else "model",
-        "layers": draw.choice([8, 10, 12]) if by_block else 2 - varies,
+        "layers": draw.choice([8, 10, 12]) if by_block else 1,
+        # Inductor takes minutes for each such job.
+        "backend": "aot_eager" if varies and not by_block else "inductor",
         "width": draw.choice([1024, 1536, 2048]),
         "batch": draw.randrange(12, 48),
         "length": draw.choice([1024, 2048]),

@@ -79,7 +79,7 @@ def test_a_limit_that_no_plan_reaches_is_said_once_with_what_takes_the_memory():
         loop.train(6, graph)
     first, final = (str(each.message) for each in seen)
     assert first.startswith("step 1 exceeded its limit")
-    assert "500.0 MiB for other tensors that the script keeps" in final
+    assert "500.0 MiB for other tensors that are kept" in final
     assert final.endswith("delete those other tensors, or move them off the device")
     assert not loop.controller.report.fits
     loop.device.add(-500 * MB)
@@ -112,7 +112,7 @@ def test_a_limit_above_what_the_device_offers_is_capped():
 def test_plans_leave_the_allocator_what_it_is_seen_to_lose(offered, gaps):
     loop = Loop(LIMIT, Device(offered))
     loop.device.gaps = gaps
-    report = loop.train(14, model()).controller.report
+    report = loop.train(24, model()).controller.report
     assert loop.device.releases
     assert LIMIT - 40 * MB < report.reserved_bytes == report.measured_bytes + gaps <= LIMIT
 

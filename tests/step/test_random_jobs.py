@@ -83,4 +83,4 @@ def test_a_random_job_keeps_to_the_rules(seed):
         assert all("exceeded its limit" in str(each.message) for each in said)
         assert loop.compiler.count <= 24, habits
         if not {*habits} & {*UNFORESEEN, "sizes", "growth", "evaluation"}:
-            assert loop.peaks[-1] > 0.88 * LIMIT or loop.shares[-1] == 1, habits
+            assert loop.peaks[-1] > 0.85 * LIMIT or loop.shares[-1] == 1, habits

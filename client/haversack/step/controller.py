@@ -263,13 +263,11 @@ class Controller(Generic[GraphT]):
 
     def _learn(self, microbatch: _Microbatch, observed: Observation) -> None:
         step, sizes, phase = self._step, microbatch.sizes, self.phase
-        was_planned = bool(sizes.assignment) and not phase.is_first_step
-        planned = (
-            sizes.assignment.peak_bytes if sizes.assignment and not microbatch.strays else None
-        )
+        assignment = None if phase.is_first_step else sizes.assignment
+        planned = assignment.peak_bytes if assignment and not microbatch.strays else None
+        cause = cause_of(observed, assignment, microbatch.strays)
         reserved = self._room.check_allocator(observed.peak_bytes, microbatch.is_steady)
         stays = observed.has_backward and self._planner.learn(sizes, observed, phase)
-        cause = cause_of(observed, was_planned, microbatch.strays)
         self._review.microbatch(step.number, observed, cause, stays and not phase.is_first_step)
         if observed.has_backward:
             step.reports.append(self._review.report(observed, planned, stays, reserved))

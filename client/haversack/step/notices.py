@@ -17,6 +17,7 @@ class Cause(enum.Enum):
     """Why a step held more than was planned."""
 
     NOT_KNOWN_YET = "nothing was known of the step yet"
+    NO_LOWER_PLAN = "no plan that was found holds less"
     EARLIER_GRAPH = f"the graph of a batch that had no backward pass was still alive{_NEXT_TIME}"
     RETAINED = f"a backward pass with retain_graph=True freed nothing{_NEXT_TIME}"
     MORE_CALLS = f"it made more or larger calls of compiled code than earlier steps{_NEXT_TIME}"

@@ -58,7 +58,7 @@ class Parts(NamedTuple):
 
 _NAMES = (
     "weights and optimizer state",
-    "other tensors that the script keeps between steps",
+    "other tensors that are kept between steps",
     "gradients and uncompiled code",
     "the compiled graphs",
 )

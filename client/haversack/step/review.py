@@ -10,15 +10,17 @@ from haversack.step.report import StepReport, shortfall
 from haversack.step.tracker import Observation
 
 
-def cause_of(observed: Observation, was_planned: bool, strays: bool) -> Cause:
-    """Why it would have held more than was planned."""
+def cause_of(observed: Observation, planned: Assignment | None, strays: bool) -> Cause:
+    """Why it would have been over the limit."""
     if observed.peak_moment >= observed.seen.planned_moments:
         return Cause.NO_GRAPH_WAITS
+    if planned and planned.planned_peak_bytes > planned.profile.limit_bytes:
+        return Cause.NO_LOWER_PLAN
     if any(call.dropped is not None for call in observed.seen.calls[:-1]):
         return Cause.EARLIER_GRAPH
     if observed.has_retained:
         return Cause.RETAINED
-    if not was_planned:
+    if not planned:
         return Cause.NOT_KNOWN_YET
     return Cause.MORE_CALLS if strays else Cause.MORE_OUTSIDE
 

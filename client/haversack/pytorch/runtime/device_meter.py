@@ -56,7 +56,7 @@ class DeviceMeter:
     def capacity(self) -> Capacity:
         free, total = self._module.mem_get_info(self._device)
         own = free + self._stats.reserved_now()
-        offered = min(own, self._neighbours.share_of(total, taken=total - own))
+        offered = min(own, self._neighbours.share_of(total))
         reserve = min(_RESERVE, int(_MOST_RESERVED_SHARE * offered))
         # The fraction caps the allocator alone, so the reserve may lie beyond it.
         allowed = int(total * self.settings.fraction)
@@ -127,7 +127,7 @@ class DeviceMeter:
         self._module.empty_cache()
 
     def claim(self, size: int | None) -> None:
-        self._neighbours.claim(size and size + _RESERVE, self._start)
+        self._neighbours.claim(size and size + _RESERVE)
 
     def _take(self) -> int:
         counts = self._stats.take()

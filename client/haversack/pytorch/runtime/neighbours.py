@@ -23,39 +23,35 @@ class Neighbours:
     def __init__(self, device: torch.device, undo: ExitStack) -> None:
         module: Any = torch.get_device_module(device)
         self._file: Path | None = None
-        self._claimed: object = None
-        # A job without a temporary folder or a user's name is simply taken to be alone.
+        self._claimed = ""
+        identity = str(module.get_device_properties(device).uuid)
+        if not identity.strip("0-"):
+            return  # A driver that names no device leaves no way to tell two apart.
+        # A job without a temporary folder or a user's name is taken to be alone too.
         with contextlib.suppress(OSError, KeyError):
-            name = f"haversack-{getpass.getuser()}-{module.get_device_properties(device).uuid}"
-            file = Path(tempfile.gettempdir(), name, f"{uuid.uuid4().hex}.json")
-            file.parent.mkdir(mode=0o700, exist_ok=True)
-            undo.callback(_remove, file)
+            folder = Path(tempfile.gettempdir(), f"haversack-{getpass.getuser()}-{identity}")
+            folder.mkdir(mode=0o700, exist_ok=True)
+            undo.callback(_remove, file := folder / f"{uuid.uuid4().hex}.json")
             undo.enter_context(_lock_of(file))
             self._file = file
-            self.claim(None, module.memory_allocated(device))
+            self.claim(None)
 
-    def claim(self, size: int | None, held: int) -> None:
-        """`held` is what this job has on the device at the least."""
-        if self._file and (size,) != self._claimed:
-            self._claimed = (size,)
+    def claim(self, size: int | None) -> None:
+        """None asks for all that it can get."""
+        if self._file and (text := json.dumps(size)) != self._claimed:
+            self._claimed = text
             with contextlib.suppress(OSError):
-                (partial := self._file.with_suffix(".new")).write_text(json.dumps([size, held]))
+                (partial := self._file.with_suffix(".new")).write_text(text)
                 partial.replace(self._file)
 
-    def share_of(self, total: int, taken: int) -> int:
-        """An equal part of the device, and what others need less of. `taken` is not this job's."""
-        # One that holds more than is taken is on another device of the same name.
-        claims = [size or total for size, held in self._claims() if held <= taken]
-        return total - sum(min(size, total // (len(claims) + 1)) for size in claims)
-
-    def _claims(self) -> list[tuple[int | None, int]]:
+    def share_of(self, total: int) -> int:
+        """An equal part of the device, and what others need less of."""
         claims = []
         for file in self._file.parent.glob("*.json") if self._file else ():
             with contextlib.suppress(OSError, TypeError, ValueError):
                 if file != self._file and _is_alive(file):
-                    size, held = json.loads(file.read_text())
-                    claims.append((size and int(size), int(held)))
-        return claims
+                    claims.append(int(json.loads(file.read_text()) or total))
+        return total - sum(min(size, total // (len(claims) + 1)) for size in claims)
 
 
 def _lock_of(file: Path) -> filelock.BaseFileLock:

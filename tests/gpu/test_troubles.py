@@ -1,0 +1,91 @@
+"""Jobs on a null device that is too small for them, measured by the allocator's own trace."""
+
+import pytest
+
+from tests.gpu.runs import JOB, MIB, NO_EXPANDING, finish, run, start
+
+OFFERED = 4000
+"""In MiB. Unplanned, the job needs about 5,600."""
+SCRIPT, LIMIT = JOB.with_name("troubled_job.py"), OFFERED * MIB * 7 // 8
+
+
+@pytest.fixture
+def troubled(tmp_path):
+    return lambda *troubles, mib=OFFERED, **options: run(
+        tmp_path, mib, SCRIPT, *troubles, **options
+    )
+
+
+def test_a_peak_below_an_earlier_record_is_measured_and_the_record_stays(troubled):
+    job = troubled("high record", mib=8000, flags=[f"--memory={LIMIT}"]).checked()
+    assert 0.88 * LIMIT < job.of("allocated")[-1] <= job.peak <= LIMIT
+    assert job.settled["peak"] == pytest.approx(job.of("allocated")[-1], rel=0.02)
+    assert min(job.of("record") + job.of("other_record")) >= 7000 * MIB
+    assert job.log.count("turned on expandable_segments") == 1
+
+
+def test_a_script_that_resets_its_peak_reads_its_own_and_hides_nothing(troubled):
+    job = troubled("resets", "penalty", "blocks", mib=8000, flags=[f"--memory={LIMIT}"]).checked()
+    assert job.of("record")[1:] == pytest.approx(job.of("allocated")[1:], rel=0.002)
+    assert [peak > LIMIT for peak in job.of("allocated")] == [step == 3 for step in range(8)]
+    [warning] = job.warnings
+    assert warning.startswith("step 4 exceeded its limit")
+    assert "uncompiled code held more" in warning
+
+
+def test_an_evaluation_that_exceeds_the_limit_changes_no_plan(troubled):
+    job = troubled("evaluates", mib=8000, flags=[f"--memory={LIMIT}"]).checked()
+    assert job.of("allocated")[-1] == job.of("allocated")[2]
+    [warning] = job.warnings
+    assert "evaluation" in warning
+
+
+@pytest.mark.parametrize("setting", ["expandable_segments:False", "backend:cudaMallocAsync"])
+def test_the_users_choice_of_allocator_stays(troubled, setting):
+    job = troubled("resets", env={"PYTORCH_CUDA_ALLOC_CONF": setting}).checked()
+    assert "turned on" not in job.log
+    assert 0.75 * LIMIT < job.of("record")[-1] <= LIMIT
+    assert job.settled["peak"] == pytest.approx(job.of("record")[-1], rel=0.02)
+
+
+def test_memory_that_a_library_takes_later_lowers_the_limit(troubled):
+    job = troubled("library", "blocks").checked()
+    assert job.of("allocated")[-1] <= LIMIT * 3 // 4 < job.of("allocated")[3]
+    assert not job.warnings
+
+
+def test_two_jobs_share_a_device(tmp_path):
+    shared = {"NULLGPU_SHARED": str(tmp_path / "device"), "TMPDIR": str(tmp_path)}
+    both = [start(tmp_path, 2 * OFFERED, SCRIPT, "shares", "blocks", env=shared) for _ in "ab"]
+    for job in map(finish, both):
+        assert 0.6 * OFFERED * MIB < job.checked().of("allocated")[1] < OFFERED * MIB
+
+
+@pytest.mark.parametrize("trouble", ["extra call", "skips", "growth", "retains"])
+def test_a_full_device_survives_steps_that_differ(troubled, trouble):
+    job = troubled(trouble).checked()
+    assert sum(peak > LIMIT for peak in job.of("allocated")) <= len(job.warnings) <= 1
+
+
+def test_a_call_that_runs_out_of_memory_is_tried_again_with_a_leaner_plan(troubled):
+    job = troubled("intruder", "blocks").checked()
+    assert job.warnings[0].startswith("step 5 ran out of memory, and went on")
+    assert job.of("allocated")[-1] < 0.86 * LIMIT
+
+
+def test_an_error_says_what_to_do_and_doing_it_helps(troubled):
+    jobs = [troubled("penalty", "blocks", env=NO_EXPANDING)]
+    while jobs[-1].status and len(jobs) < 4:
+        last_line = jobs[-1].log[jobs[-1].log.index("torch.OutOfMemoryError") :]
+        assert "Haversack: step 4 held" in last_line
+        assert "Run the same command again" in last_line
+        jobs.append(troubled("penalty", "blocks", env=NO_EXPANDING))
+    assert jobs[0].status
+    jobs[-1].checked()
+
+
+def test_cuda_graphs_are_used_and_their_pool_goes_when_the_plan_has_to_change(troubled):
+    job = troubled("cuda graphs", "growth").checked()
+    assert job.of("pools")[2] == 2
+    assert max(job.of("reserved")[1:]) <= LIMIT
+    assert 1 in job.of("pools")[3:]
