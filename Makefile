@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: setup test test-slow lint stubs check-stubs test-protobuf-versions fuzz fuzz-models load-test
+.PHONY: setup test test-slow lint stubs check-stubs test-protobuf-versions fuzz fuzz-models fuzz-jobs load-test
 
 setup: .venv/ready
 
@@ -23,6 +23,9 @@ fuzz: setup
 
 fuzz-models: setup
 	FUZZ_MODELS=2000 FUZZ_SEED=$$(date +%s) $(BIN)/pytest -rs tests/pytorch/test_random_models.py
+
+fuzz-jobs: setup
+	FUZZ_JOBS=2000 FUZZ_SEED=$$(date +%s) $(BIN)/pytest tests/step/test_random_jobs.py
 
 load-test: setup
 	$(BIN)/python -m benchmarks.load

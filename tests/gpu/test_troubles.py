@@ -70,7 +70,7 @@ def test_a_full_device_survives_steps_that_differ(troubled, trouble):
 def test_a_call_that_runs_out_of_memory_is_tried_again_with_a_leaner_plan(troubled):
     job = troubled("intruder", "blocks").checked()
     assert job.warnings[0].startswith("step 5 ran out of memory, and went on")
-    assert job.of("allocated")[-1] < 0.86 * LIMIT
+    assert job.of("allocated")[4] < job.of("allocated")[3]
 
 
 def test_an_error_says_what_to_do_and_doing_it_helps(troubled):

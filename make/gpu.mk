@@ -1,0 +1,23 @@
+# Jobs on the null CUDA runtime, and on a real device. docs/cuda.md says what each shows.
+
+DRY ?= .tools/dry
+ON_NULL = $(DRY)/bin/pytest --confcutdir tests/gpu
+
+.PHONY: test-null test-null-slow sweep-null test-gpu
+
+test-null: $(DRY)/ready
+	$(ON_NULL) tests/gpu/test_*.py -m "not slow"
+
+test-null-slow: $(DRY)/ready
+	$(ON_NULL) tests/gpu/test_*.py -m slow -s
+
+sweep-null: $(DRY)/ready
+	SWEEP_FIRST=0 SWEEP_JOBS=12 SWEEP_DEVICES=5 SWEEP_TRITON=1 $(ON_NULL) tests/gpu/test_sweep.py -s
+
+# A Python that has torch's CUDA build is used as it is, so this needs no network.
+test-gpu:
+	if $(PYTHON) -c 'import torch; assert torch.version.cuda' 2>/dev/null; then \
+		PYTHONPATH=$(CURDIR)/client:$(CURDIR)/solver $(PYTHON) -m tests.gpu; \
+	else \
+		$(MAKE) $(DRY)/ready && $(DRY)/bin/python -m tests.gpu; \
+	fi

@@ -1,0 +1,52 @@
+"""Unedited jobs of a realistic size, on a null device that is too small for them."""
+
+import json
+
+import pytest
+
+from tests.gpu.runs import AMPLE_MIB, JOB, MIB, NO_EXPANDING, run
+from tests.nullgpu import CONTEXT_MIB
+
+EXAMPLE = JOB.parents[2] / "examples/hugging_face.py"
+# It runs the example as it is, and then prints the allocator's peak.
+WITH_PEAK = """
+import json, runpy, sys, torch
+sys.argv = sys.argv[1:]
+runpy.run_path(sys.argv[0], run_name="__main__")
+print(json.dumps({"step": 0, "allocated": torch.cuda.max_memory_allocated()}))
+"""
+
+
+def test_the_trainer_example_runs_in_60_percent_of_what_it_needs_alone(tmp_path):
+    (script := tmp_path / "with_peak.py").write_text(WITH_PEAK)
+    job = script, EXAMPLE, "--layers=2", "--width=1024", "--batch=16", "--length=2048"
+    device = 0.6 * (run(tmp_path, AMPLE_MIB, *job, flags=()).checked().peak / MIB + CONTEXT_MIB)
+    planned = run(tmp_path, device - CONTEXT_MIB, *job).checked()
+    assert not planned.warnings
+    assert 0.88 * planned.settled["limit"] < planned.peak <= planned.settled["limit"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    ("device", "arguments", "env"),
+    [
+        (81_559, ["--batch=144"], None),
+        (81_559, ["--batch=144"], NO_EXPANDING),
+        (16_000, ["--vary=1", "--steps=14"], None),
+        (16_000, ["--vary=1", "--steps=14"], NO_EXPANDING),
+        (24_000, ["--fraction=0.5"], None),
+        (40_960, ["--batch=64", "--mode=reduce-overhead"], None),
+        (10_000, [], None),
+    ],
+    ids=json.dumps,
+)
+def test_a_four_block_decoder_fills_its_device_and_no_more(tmp_path, device, arguments, env):
+    job = run(tmp_path, device - CONTEXT_MIB, JOB, "--layers=4", *arguments, env=env).checked()
+    limit = 12_000 * MIB if "--fraction=0.5" in arguments else (device - CONTEXT_MIB - 1024) * MIB
+    print(f"allocated {job.peak / limit:.1%}, reserved {max(job.of('reserved')) / limit:.1%}")
+    assert not job.warnings
+    assert job.peak <= limit
+    if "--vary=1" not in arguments:
+        assert job.peak >= (0.8 if env else 0.88) * limit
+        assert job.settled["peak"] == pytest.approx(job.of("allocated")[1], rel=0.01)

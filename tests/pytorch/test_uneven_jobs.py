@@ -1,0 +1,54 @@
+"""Unchanged scripts whose steps differ, beside their unplanned runs and measured from outside."""
+
+import re
+
+import pytest
+
+from tests.pytorch.metered import run
+
+pytestmark = pytest.mark.slow
+
+
+def limited(folder, job, share, backend="aot_eager"):
+    """Its peaks as shares of the limit, and its warnings."""
+    plain = run(folder, "uneven_jobs.py", job, backend)
+    limit = int(share * max(plain.of("peak")))
+    planned = run(folder, "uneven_jobs.py", job, backend, flags=[f"--memory={limit}"])
+    assert planned.of("number") == pytest.approx(plain.of("number"), rel=1e-3)
+    used = [peak / limit for peak in planned.of("peak")]
+    return used, re.findall(r"HaversackWarning: (.*)", planned.log)
+
+
+@pytest.mark.parametrize(
+    ("job", "share", "backend"),
+    [
+        ("changes_its_input_and_result", 0.9, "aot_eager"),
+        ("changes_its_input_and_result", 0.9, "inductor"),
+        ("retains_sometimes", 0.65, "inductor"),
+        ("profiles_itself", 0.6, "aot_eager"),
+        ("keeps_predictions", 0.7, "aot_eager"),
+        ("varies_rows_and_length", 0.65, "aot_eager"),
+        ("accumulates_late_and_lets_go_of_a_checkpoint", 0.6, "aot_eager"),
+        ("calls_from_a_hook", 0.6, "aot_eager"),
+        ("forks_a_worker_in_a_step", 0.6, "aot_eager"),
+    ],
+)
+def test_what_can_be_foreseen_keeps_to_the_limit_and_uses_it(tmp_path, job, share, backend):
+    used, warnings = limited(tmp_path, job, share, backend)
+    assert warnings == []
+    assert 0.75 < max(used[-3:]) <= max(used) <= 1
+
+
+@pytest.mark.parametrize(
+    ("job", "share", "warning"),
+    [
+        ("calls_twice_sometimes", 0.45, "step 4 exceeded its limit.*more or larger calls"),
+        ("adds_a_penalty_sometimes", 0.55, "step 4 exceeded its limit.*uncompiled code held more"),
+        ("skips_a_backward_pass", 0.45, "step 4 exceeded its limit.*had no backward pass"),
+        ("drops_layers", 0.55, "step 4 exceeded its limit.*more or larger calls"),
+    ],
+)
+def test_what_cannot_exceeds_it_once_with_its_cause(tmp_path, job, share, warning):
+    used, [said] = limited(tmp_path, job, share)
+    assert sum(each > 1 for each in used) == 1
+    assert re.match(warning, said)
