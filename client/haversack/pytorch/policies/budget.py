@@ -22,7 +22,7 @@ from haversack.pytorch.analysis.cuts import (
 from haversack.pytorch.analysis.description import flops_of, main_device
 from haversack.pytorch.analysis.prices import Prices
 from haversack.pytorch.compat.compilation import Compilation
-from haversack.pytorch.compat.nodes import size_of
+from haversack.pytorch.compat.nodes import gradients_of_inputs, size_of
 from haversack.pytorch.compat.partition import Answer, Knapsack, Partition, Work
 from haversack.pytorch.policies import Choice, advice
 from haversack.pytorch.policies.candidates import RewrittenGraph, described
@@ -77,6 +77,7 @@ class BudgetPolicy:
         self.saved = [node.name for node in saved]
         if budget < 1:
             risky = buffers.AtRisk.of(joint, self._partition.default_cut).small
+            risky -= {node.name for node in gradients_of_inputs(joint.graph)}
             self._buffers = buffers.exposed(joint, saved, risky)
         report = GraphReport(
             name,
