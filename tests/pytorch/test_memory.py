@@ -152,6 +152,24 @@ def test_bad_limits_are_refused(options, error):
         haversack.register(**options)
 
 
+def test_a_backward_pass_inside_a_compiled_function_is_measured_and_not_traced(monkeypatch):
+    traced, stock = [], torch._dynamo.convert_frame._compile
+
+    def compile_frame(code, *args, **kwargs):
+        traced.append(code.co_filename)
+        return stock(code, *args, **kwargs)
+
+    monkeypatch.setattr(torch._dynamo.convert_frame, "_compile", compile_frame)
+    model, batch = blocks(depth=1)
+    step = torch.compile(lambda: model(batch).backward(), backend="aot_eager")
+    with haversack.register(memory="1TB") as registration:
+        for _ in range(4):
+            step()
+    assert __file__ in traced
+    assert not [file for file in traced if file.startswith(haversack.__path__[0])]
+    assert registration.step.measured_bytes > registration.step.resident_bytes
+
+
 @pytest.mark.parametrize("kind", ["compiled", "by hand"])
 def test_a_step_is_noticed_without_the_optimizers_hook(kind):
     model, batch = blocks(depth=2)

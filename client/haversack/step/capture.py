@@ -30,13 +30,13 @@ class Capture:
         return self._captures.are_wanted and not self._is_refused
 
     def before_microbatch(self, options: list[PlanOption] | None, is_ample: bool) -> None:
-        """`options` are its plans, or None if they may still change."""
+        """`options` are its plans, or None if they may still change. Ample ones share a pool."""
         if not self._captures.are_wanted:
             return
         is_outdated = self._is_refused or (options != self._captured and not is_ample)
         if is_outdated and self.release() and self._count >= self._params.most_captures:
             self.refuse("its plans keep changing")
-        self.is_on = not self._is_refused and (is_ample or options is not None)
+        self.is_on = not self._is_refused and options is not None
         if self.is_on and self._captured is None:
             self._captured, self._count = options or [], self._count + 1
         self._captures.switch(self.is_on)

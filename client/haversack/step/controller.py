@@ -36,6 +36,7 @@ class _Microbatch:
     strays: bool = False
     """Whether it has left its assignment. All further calls then get their leanest plans."""
     is_typical: bool = True
+    """False if a library may have tried its algorithms in it."""
     has_lowered: bool = False
 
 
@@ -123,11 +124,8 @@ class Controller(Generic[GraphT]):
         """The latest call ran out of memory. Returns its next try, if that would need less."""
         if (microbatch := self._microbatch) is None:
             return None
-        tracker, failed, known = (
-            microbatch.tracker,
-            self._calls[-1],
-            self._profile.graphs[graph.key],
-        )
+        tracker, failed = microbatch.tracker, self._calls[-1]
+        known = self._profile.graphs[graph.key]
         tracker.abandon()
         microbatch.strays = True
         self._planner.capture.refuse("memory ran out")
@@ -136,7 +134,7 @@ class Controller(Generic[GraphT]):
         if (option := self._option(graph, request, sizes)) == failed.option and not has_freed:
             return None
         self._lower_after_failure(microbatch)
-        self._room.prepare(None, is_steady=False)
+        self._room.prepare(self.limit_bytes, is_steady=False)
         self._notices.retried(self._step.number)
         tracker.calls.pop()
         return tracker.forward_begins(
@@ -194,17 +192,15 @@ class Controller(Generic[GraphT]):
         """Compiles it if need be."""
         self.add_graph(graph, request)
         usable = self._compiler.usable(graph, request, sizes)
-        return next(o for o in self._profile.graphs[graph.key].options if o.request == usable)
+        return self._profile.graphs[graph.key].option_for(usable)
 
     def _plan(
         self, microbatch: _Microbatch, graph: GraphT, sizes: tuple[int, ...], live: int | None
     ) -> PlanOption:
         size, index, planner = graph.size(sizes), len(self._calls), self._planner
-        wanted = (
-            None
-            if microbatch.strays
-            else planner.option(microbatch.sizes, index, graph.key, size, live)
-        )
+        wanted = None
+        if not microbatch.strays:
+            wanted = planner.option(microbatch.sizes, index, graph.key, size, live)
         if wanted and (wanted.request or self.phase.is_active):
             option = self._option(graph, wanted.request or request_for(wanted, size, sizes), sizes)
             planner.ranges.adopt(microbatch.sizes, index, option)
@@ -212,9 +208,8 @@ class Controller(Generic[GraphT]):
         microbatch.strays = True
         planner.note_stray(microbatch.sizes)
         known, room = self._profile.graphs[graph.key], live and self.target_bytes - live
-        return self._option(
-            graph, first_step.cautious_request(known, size, room, self._params), sizes
-        )
+        request = first_step.cautious_request(known, size, room, self._params)
+        return self._option(graph, request, sizes)
 
     def _begin_microbatch(self, graph: GraphT, size: Size) -> _Microbatch:
         step, planner = self._step, self._planner
@@ -229,10 +224,9 @@ class Controller(Generic[GraphT]):
                 planner.step_begins(gap.start, step.number)
             planner.microbatch_begins(carried := max(gap.start - step.baseline, 0))
         step.microbatches += 1
-        sizes = planner.ranges.find(graph, size)
-        assignment = (
-            None if self.phase.is_first_step else planner.plan(sizes, self.phase.may_compile)
-        )
+        sizes, assignment = planner.ranges.find(graph, size), None
+        if not self.phase.is_first_step:
+            assignment = planner.plan(sizes, self.phase.may_compile)
         planner.switch_capture(sizes if assignment else None)
         plans = size, assignment and assignment.options, planner.capture.is_on
         is_steady, self._latest_plans = plans == self._latest_plans and bool(assignment), plans
@@ -247,7 +241,8 @@ class Controller(Generic[GraphT]):
             return
         observed = microbatch.tracker.finish(self._profile, microbatch.carried_bytes, self._params)
         if observed is None:
-            if self.report is None and self.phase.is_active and self._meter.allocator is None:
+            is_overdue = self._step.number > self._params.steps_to_forget and self.report is None
+            if is_overdue and self.phase.is_active and self._meter.allocator is None:
                 self._notices.unmeasured()
         elif microbatch.is_captured:
             self._check_pool()
@@ -281,10 +276,9 @@ class Controller(Generic[GraphT]):
 
 
 def _first_profile(meter: Meter, store: Store, params: Params) -> Profile:
-    has_allocator, size = meter.allocator is not None, params.memory.size
-    limit = (
-        size if size and not has_allocator else limit_on(meter.capacity(), params, has_allocator)
-    )
+    limit, is_capped = params.memory.size, meter.allocator is not None
+    if is_capped or not limit:
+        limit = limit_on(meter.capacity(), params, is_capped)
     stored = store.load()
     if stored and abs(stored.limit_bytes - limit) <= params.same_limit * limit:
         return replace(stored, limit_bytes=limit)

@@ -116,9 +116,8 @@ class StepPlanner:
         return replace(self._profile, microbatches=self._kinds.all())
 
     def _revision(self, may_compile: bool) -> object:
-        graphs = self._profile.graphs.values()
-        options = sum(len(graph.options) for graph in graphs)
-        return self._kinds.revision, options, may_compile, self.capture.is_planned_for
+        compilations = self._profile.compilations
+        return self._kinds.revision, compilations, may_compile, self.capture.is_planned_for
 
     def _is_ample(self, assignment: Assignment) -> bool:
         crowded = self._params.crowded_share * self._profile.limit_bytes

@@ -117,6 +117,9 @@ class GraphProfile:
     returned_bytes: int = 0
     """Of the logits that it returns beside a loss that could be cut into chunks."""
 
+    def option_for(self, request: CompileRequest | None) -> PlanOption:
+        return next(option for option in self.options if option.request == request)
+
     def held(self, option: PlanOption, size: Size) -> CallMemory:
         """Without dims it errs on the safe side: the weights' gradients grow, but never shrink."""
         if option.growth and len(size.dims) == len(option.growth.dims):
@@ -163,6 +166,8 @@ class Profile:
     """Held besides when a microbatch starts, beyond what any that was measured has carried."""
     graphs: dict[str, GraphProfile] = field(default_factory=dict)
     microbatches: list[Microbatch] = field(default_factory=list)
+    compilations: int = 0
+    """Those of this run, which tells when the options have changed."""
 
     @property
     def base_bytes(self) -> int:
@@ -175,6 +180,7 @@ class Profile:
     def add(self, key: str, compiled: GraphProfile) -> PlanOption:
         """Takes in a compilation of a graph, whose own option is its last, and returns that."""
         *estimates, own = compiled.options
+        self.compilations += 1
         graph = self.graphs.setdefault(key, compiled)
         graph.returned_bytes = compiled.returned_bytes
         kept = [option for option in graph.options if option.request not in (None, own.request)]

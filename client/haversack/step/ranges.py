@@ -77,8 +77,7 @@ class SizeRanges:
         if open_to := {graph for graph in due if self._has_waited(sizes, graph, is_over)}:
             opened = Assignment.best(profile, seen, target, self._allocate, open_to)
             best = opened.tailored(target, open_to)
-        if sizes.assignment and self._is_as_good(sizes.assignment, best):
-            best = Assignment(profile, seen, sizes.assignment.options)
+        best = self._steadied(sizes.assignment, best) if sizes.assignment else best
         sizes.is_verified &= bool(sizes.assignment and sizes.assignment.options == best.options)
         sizes.updated_at = self.step
         sizes.assignment, sizes.room, sizes.is_waiting = best, self.room, due != open_to
@@ -159,18 +158,18 @@ class SizeRanges:
             and self.step - self._compiled_at[graph] >= self._params.first_wait << late
         )
 
-    def _is_as_good(self, old: Assignment, new: Assignment) -> bool:
-        """Whether to keep options that have been measured, rather than change for a small gain."""
-        is_alike = [c.graph for c in old.seen.calls] == [c.graph for c in new.seen.calls]
-        if not is_alike or not (old.is_compiled and new.is_compiled):
-            return False
-        kept, params = Assignment(new.profile, new.seen, old.options), self._params
-        most = max(
-            self._profile.target_bytes * (1 + params.tolerated_excess), new.planned_peak_bytes
-        )
-        return (
-            kept.planned_peak_bytes <= most and kept.cost <= (1 + params.tolerated_cost) * new.cost
-        )
+    def _steadied(self, old: Assignment, new: Assignment) -> Assignment:
+        """Keeps options that have been measured, rather than change for a small gain."""
+        graphs, params = [call.graph for call in new.seen.calls], self._params
+        is_alike = graphs == [call.graph for call in old.seen.calls]
+        if not (is_alike and old.is_compiled and new.is_compiled):
+            return new
+        # A request may have been compiled again since, with other figures.
+        pairs = zip(graphs, old.options, strict=True)
+        kept = replace(new, options=[new.profile.graphs[g].option_for(o.request) for g, o in pairs])
+        most = max(new.profile.target_bytes * (1 + params.tolerated_excess), new.planned_peak_bytes)
+        is_cheap = kept.cost <= (1 + params.tolerated_cost) * new.cost
+        return kept if is_cheap and kept.planned_peak_bytes <= most else new
 
 
 def _most_outside(seen: Microbatch) -> int:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+from torch._dynamo.eval_frame import skip_code
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake, unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -20,6 +22,7 @@ from torch.utils._python_dispatch import (
 from haversack.pytorch.compat import patches
 
 DispatchMode = TorchDispatchMode
+Hook = TypeVar("Hook", bound=Callable[..., Any])
 
 FREES_INCOMING_GRADIENTS = hasattr(torch.autograd.Function, "boxed_grads_call")
 """Older releases hold them until the whole compiled backward pass has run."""
@@ -58,13 +61,35 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def around_backward(wrapper: Callable[[Callable[[], Any]], Any]) -> AbstractContextManager[None]:
-    """Each `backward()` and `autograd.grad` goes through `wrapper`, which is given it to run."""
+def untraced(function: Hook) -> Hook:
+    """For a hook that may fire inside a compiled function, where Dynamo would compile it too.
+
+    Unlike `torch.compiler.disable`, this does not break the graphs of compiled autograd.
+    """
+    skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+    set_code_exec_strategy(function.__code__, skip)
+    return function
+
+
+def around_backward(
+    before: Callable[[], None], after: Callable[[BaseException | None], None]
+) -> AbstractContextManager[None]:
+    """Calls them for each `backward()` and `autograd.grad`. `after` gets its error, if any."""
     stock = patches.RUN_BACKWARD.stock
+    # A script may call `backward()` inside a compiled function, where Dynamo would trace these.
+    before, after = torch.compiler.disable(before), torch.compiler.disable(after)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(lambda: stock(*args, **kwargs))
+        before()
+        try:
+            results = stock(*args, **kwargs)
+        except BaseException as error:
+            after(error)
+            raise
+        after(None)
+        return results
 
+    skip_code(run.__code__)
     return patches.RUN_BACKWARD.by(run)
 
 

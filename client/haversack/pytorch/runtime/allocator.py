@@ -14,6 +14,7 @@ import torch
 
 from haversack.pytorch.compat import allocator_config
 from haversack.pytorch.report import log
+from haversack.step.interfaces import Fill
 
 # The thousandths of a limit that plans leave to the allocator, until it is seen to need more.
 _OVERHEAD_BY_PAGES, _OVERHEAD_BY_SEGMENTS = 50, 150
@@ -46,11 +47,13 @@ class AllocatorSettings:
         read = getattr(self._module, "get_per_process_memory_fraction", None)
         return 1.0 if read is None else float(read(self._device))
 
-    def prepare(self, is_steady: bool, is_crowded: bool) -> None:
+    def prepare(self, is_steady: bool, fill: Fill) -> None:
         """A microbatch's segments suit the next only if that repeats it."""
-        self._allow_splitting(True)
-        if self._has_segments and is_crowded and not is_steady:
-            torch.cuda.empty_cache()
+        if self._has_segments:
+            # Unsplit blocks lose least, but the allocator must often swap them for new ones.
+            self._allow_splitting(fill is not Fill.BRIMFUL)
+            if fill is not Fill.AMPLE and not is_steady:
+                torch.cuda.empty_cache()
 
     def expect_lasting_tensors(self) -> None:
         """Until the next microbatch, each new tensor gets a segment of its own size."""

@@ -46,7 +46,7 @@ class _Waiting:
             call,
             after_spill,
         )
-        self._node = weakref.ref(node, lambda _: tracker.call_dropped(call))
+        self._node = weakref.ref(node, runtime.untraced(lambda _: tracker.call_dropped(call)))
         self._hooks: list[Any] = []
         node.register_prehook(self._before_backward)
 
@@ -60,6 +60,7 @@ class _Waiting:
         self._after_spill()
         return True
 
+    @runtime.untraced
     def _before_backward(self, _gradients: object) -> None:
         # Compiled autograd traces hooks.
         if torch.compiler.is_compiling() or self._call.backward is not None:
@@ -75,9 +76,11 @@ class _Waiting:
             ]
             runtime.after_backward(self._unhook)
 
+    @runtime.untraced
     def _after_backward(self, _gradients: object = None) -> None:
         self._tracker.backward_ends(self._call)
 
+    @runtime.untraced
     def _unhook(self) -> None:
         self._after_backward()
         while self._hooks:

@@ -18,6 +18,7 @@ from haversack.pytorch.compat import profiler, runtime
 from haversack.pytorch.runtime.cpu_baseline import CpuBaseline
 from haversack.pytorch.runtime.live_tensors import LiveTensors
 from haversack.step.interfaces import Capacity, Inventory, Reading
+from haversack.step.phases import Phase
 
 _RESERVE = 0.1
 
@@ -68,6 +69,11 @@ class CpuMeter:
         self._end_reading()
         self._is_open = False
         return [] if self._has_gap or self._is_profiling else self._readings
+
+    def after_backward(self, phase: Phase) -> None:
+        """An optimizer's hook resumes it. Without one, nothing might ever stop the profiler."""
+        if phase is Phase.SETTLED:
+            self.pause()
 
     def pause(self) -> None:
         """What is allocated until `resume` is taken to be freed again by then."""

@@ -13,7 +13,8 @@ from haversack.pytorch.compat.peak_stats import PeakStats
 from haversack.pytorch.runtime.allocator import AllocatorSettings
 from haversack.pytorch.runtime.live_tensors import LiveTensors
 from haversack.pytorch.runtime.neighbours import Neighbours
-from haversack.step.interfaces import Capacity, Inventory, Reading, Usage
+from haversack.step.interfaces import Capacity, Fill, Inventory, Reading, Usage
+from haversack.step.phases import Phase
 from haversack_solver.errors import Error
 
 # For NCCL's buffers, kernels that load at their first use, and the like. A small device has less.
@@ -29,9 +30,9 @@ class DeviceMeter:
         if device.type not in ("cuda", "xpu"):
             raise Error(f"PyTorch keeps no memory statistics on {device.type}: use peak instead")
         self._stats = PeakStats(device, undo)
-        self.settings = AllocatorSettings(device, undo)
+        self._settings = AllocatorSettings(device, undo)
         self._neighbours = Neighbours(device, undo)
-        self.overhead = self.settings.overhead
+        self.overhead = self._settings.overhead
         self._readings: list[Reading] = []
         self._start = self._peak = self._reserved = self._retries = self._first_retries = 0
 
@@ -59,7 +60,7 @@ class DeviceMeter:
         offered = min(own, self._neighbours.share_of(total))
         reserve = min(_RESERVE, int(_MOST_RESERVED_SHARE * offered))
         # The fraction caps the allocator alone, so the reserve may lie beyond it.
-        allowed = int(total * self.settings.fraction)
+        allowed = int(total * self._settings.fraction)
         return Capacity(total, min(offered, allowed), max(reserve - max(offered - allowed, 0), 0))
 
     def inventory(self) -> Inventory:
@@ -87,9 +88,9 @@ class DeviceMeter:
         readings, self._readings = self._readings, []
         return readings
 
-    def after_first_backward(self) -> None:
-        """The optimizer is about to allocate its state."""
-        self.settings.expect_lasting_tensors()
+    def after_backward(self, phase: Phase) -> None:
+        if phase.is_first_step:  # The optimizer is about to allocate its state.
+            self._settings.expect_lasting_tensors()
 
     def pause(self) -> None:
         """Measuring costs nothing between marks."""
@@ -120,8 +121,8 @@ class DeviceMeter:
     def usage(self) -> Usage:
         return Usage(self._reserved, self._retries > self._first_retries)
 
-    def prepare(self, is_steady: bool, is_crowded: bool) -> None:
-        self.settings.prepare(is_steady, is_crowded)
+    def prepare(self, is_steady: bool, fill: Fill) -> None:
+        self._settings.prepare(is_steady, fill)
 
     def release(self) -> None:
         self._module.empty_cache()

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -54,7 +55,7 @@ class Job:
         with ExitStack() as undo:
             undo.enter_context(backends.install(self._adopt, self._before_compiling))
             undo.enter_context(profiler.giving_way(self._give_way))
-            undo.enter_context(runtime.around_backward(self._backward))
+            undo.enter_context(runtime.around_backward(self._before_backward, self._after_backward))
             undo.enter_context(failures.before_traceback(self._note))
             undo.callback(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
             undo.callback(optimizers.register_optimizer_step_post_hook(self._after_step).remove)
@@ -153,35 +154,35 @@ class Job:
             self._announce()
         if call is None:
             return first(*args)
-        if not (meter and graph.may_run_again):
-            return calls.run(graph, tracker, call, args, meter.restart_reading if meter else None)
-        rewind = failures.rewinder(self._device)
+        after_spill = meter.restart_reading if meter else None
+        rewind = failures.rewinder(self._device) if meter and graph.may_run_again else None
         try:
-            return calls.run(graph, tracker, call, args, meter.restart_reading)
+            return calls.run(graph, tracker, call, args, after_spill)
         except torch.OutOfMemoryError as error:
-            failure = error.with_traceback(None)  # Its frames hold the first try's tensors.
-        if (second := controller.call_failed(graph, sizes)) is None:
-            raise failure
+            if rewind is None:
+                raise
+            traceback.clear_frames(error.__traceback__)  # They hold the first try's tensors.
+            second = None
+            with self._forgiving():
+                second = controller.call_failed(graph, sizes)
+            if second is None:
+                raise
         rewind()
-        return calls.run(graph, tracker, second, args, meter.restart_reading)
+        return calls.run(graph, tracker, second, args, after_spill)
 
-    def _backward(self, run: Callable[[], Any]) -> Any:
-        if not (controller := self._active()):
-            return run()
-        if self._calls_in_backward and controller.is_idle and isinstance(self._meter, CpuMeter):
+    def _before_backward(self) -> None:
+        """A CPU's meter cannot start inside the pass, where this job may begin a microbatch."""
+        controller = self._active() if self._calls_in_backward else None
+        if controller and controller.is_idle and self._meter.allocator is None:
             with self._forgiving():
                 controller.end_microbatch()
-                self._meter.start(controller.limit_bytes)  # It could not start inside the pass.
-        try:
-            return run()
-        except torch.OutOfMemoryError as error:
+                self._meter.start(controller.limit_bytes)
+
+    def _after_backward(self, error: BaseException | None) -> None:
+        if (controller := self._active()) and error:
             self._note(error)
-            raise
-        finally:
-            if controller.is_idle and controller.phase is Phase.SETTLED:
-                self._meter.pause()
-            elif controller.is_idle and controller.phase.is_first_step and self._meter.allocator:
-                self._meter.allocator.after_first_backward()
+        elif controller and controller.is_idle:
+            self._meter.after_backward(controller.phase)
 
     def _before_step(self, *_: object) -> None:
         if self._active():
@@ -226,9 +227,11 @@ class Job:
             )
 
     def _stop(self, phase: Phase) -> None:
-        self._give_way()
         if self._controller:
+            if threading.get_ident() == self._thread:
+                self._controller.stop_measuring()
             self._controller.stop(phase)
+        self._give_way()
 
     def _give_way(self) -> None:
         """A thread has one profiler, and the script is about to start its own."""
