@@ -17,7 +17,7 @@ from torch._functorch._aot_autograd.utils import unlift_tokens
 from torch._guards import CompileContext, TracingContext
 
 from haversack.errors import warn
-from haversack.pytorch.compat import nodes, patches
+from haversack.pytorch.compat import nodes, patches, runtime
 from haversack.pytorch.compat.partition import Halves, Joint
 from haversack.pytorch.compat.patching import replaced
 from haversack.pytorch.compat.programs import Interpreted, Program
@@ -77,6 +77,7 @@ class Compilation:
         """
 
         def wrapped(half: int) -> Callable[..., Any]:
+            @runtime.untraced
             def compile_half(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
                 if self._chosen is None:
                     return self._compilers[half](module, inputs)
