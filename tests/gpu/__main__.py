@@ -1,7 +1,7 @@
 """`make test-gpu`: four jobs on a real device, each unplanned, with checkpoints and planned.
 
 A planned job's allocator is capped at its limit, so more than that ends it. Without a device, the
-jobs run on the null runtime, which has no values and no times.
+jobs run on the null runtime, which has no values and no times. Arguments choose jobs by name.
 """
 
 import statistics
@@ -100,6 +100,8 @@ def main():
     deadline, failures = time.monotonic() + SECONDS, 0
     with tempfile.TemporaryDirectory() as folder:
         for name, (options, env) in JOBS.items():
+            if not all(word in name for word in sys.argv[1:]):
+                continue
             try:
                 cells, has_passed = row(Path(folder), options, env, deadline)
             except subprocess.TimeoutExpired:

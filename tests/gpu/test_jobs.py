@@ -19,7 +19,7 @@ print(json.dumps({"step": 0, "allocated": torch.cuda.max_memory_allocated()}))
 
 def test_the_trainer_example_runs_in_60_percent_of_what_it_needs_alone(tmp_path):
     (script := tmp_path / "with_peak.py").write_text(WITH_PEAK)
-    job = script, EXAMPLE, "--layers=2", "--width=1024", "--batch=16", "--length=2048"
+    job = script, EXAMPLE, "--width=1024", "--batch=16", "--length=2048"
     device = 0.6 * (run(tmp_path, AMPLE_MIB, *job, flags=()).checked().peak / MIB + CONTEXT_MIB)
     planned = run(tmp_path, device - CONTEXT_MIB, *job).checked()
     assert not planned.warnings
