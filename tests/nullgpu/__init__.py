@@ -3,7 +3,7 @@
     python -m tests.nullgpu MIB [-m module] script.py ...
 
 It stands for an H100 of so many MiB. Everything above the CUDA runtime is real, but no kernel runs:
-docs/cuda.md says what that can show. It needs a C compiler and Triton's copy of CUDA's headers.
+docs/cuda.md says what that can show. It needs a C compiler, Triton and a build for CUDA 13.
 
 Triton's compiler is slow. NULLGPU_QUICK=1 leaves its kernels out, and with them the autotuner.
 """
@@ -39,7 +39,8 @@ def variables(mib):
 def _library():
     """null.c, and a stub that reports success for every other function that torch may call."""
     torch = Path(importlib.util.find_spec("torch").origin).parent
-    source, headers = _FOLDER / "null.c", torch.parent / "triton/backends/nvidia/include"
+    source, headers = _FOLDER / "null.c", torch.parent / "nvidia/cu13/include"
+    compilers_headers = torch.parent / "triton/backends/nvidia/include"
     digest = hashlib.sha256(source.read_bytes() + bytes(torch)).hexdigest()[:12]
     library = Path(tempfile.gettempdir(), f"nullgpu-{os.getuid()}-{digest}", "libcuda.so.1")
     if library.exists():
@@ -54,6 +55,7 @@ def _library():
         lines = (f"__attribute__((weak)) long {name}(void) {{ return 0; }}\n" for name in names)
         stubs.write_text("".join(sorted(lines)))
         flags = ["-O1", "-w", "-shared", "-fPIC", f"-I{headers}", f"-Wl,-soname,{library.name}"]
+        flags += [f"-I{compilers_headers}"]
         subprocess.run(["cc", *flags, source, stubs, "-o", built], check=True)
         built.replace(library)
     return library

@@ -10,6 +10,8 @@ if sys.orig_argv[1:3] != ["-m", "haversack"]:
 
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_cudnn_sdp(False)
+    # Its kernel is compiled at first use, which crashes here. Older releases draw weights with it.
+    torch.Tensor.erfinv_ = lambda tensor: tensor
     if os.environ.get("NULLGPU_QUICK"):
         from torch._inductor import async_compile, config
 
