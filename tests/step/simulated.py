@@ -65,7 +65,7 @@ class Device:
     def usage(self):
         return Usage(min(self._reserved, self.offered), self._reserved > self.offered)
 
-    def prepare(self, is_steady, fill): ...
+    def prepare(self, is_steady, is_crowded): ...
 
     def release(self):
         self.releases += 1

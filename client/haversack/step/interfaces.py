@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -22,15 +21,6 @@ class Capacity(NamedTuple):
     """What this process's allocator can have now, with what it has."""
     reserve: int
     """What "auto" leaves of that to libraries, which take memory at their first use."""
-
-
-class Fill(enum.Enum):
-    """How much of the limit a microbatch is expected to take."""
-
-    AMPLE = enum.auto()
-    CROWDED = enum.auto()
-    BRIMFUL = enum.auto()
-    """Even the lowest plans leave the allocator less than its overhead."""
 
 
 class Usage(NamedTuple):
@@ -63,8 +53,8 @@ class Allocator(Protocol):
     def usage(self) -> Usage:
         """Of the microbatch that the meter has just stopped measuring."""
 
-    def prepare(self, is_steady: bool, fill: Fill) -> None:
-        """Before a microbatch. It is steady if it has the sizes and plans of the last one."""
+    def prepare(self, is_steady: bool, is_crowded: bool) -> None:
+        """Before a microbatch. Whether it repeats the last one, and fills much of the limit."""
 
     def release(self) -> None:
         """Give the device back all that is cached."""

@@ -6,7 +6,7 @@ the allocator is seen to lose, and the limit falls when others take the device's
 
 from __future__ import annotations
 
-from haversack.step.interfaces import Capacity, Fill, Meter
+from haversack.step.interfaces import Capacity, Meter
 from haversack.step.params import Params
 from haversack.step.profile import Profile
 
@@ -51,13 +51,9 @@ class Room:
 
     def prepare(self, planned_bytes: int | None, is_steady: bool) -> None:
         """Before a microbatch, whose peak may not be known."""
-        params, profile, fill = self._params, self._profile, Fill.CROWDED
-        if planned_bytes and planned_bytes <= params.crowded_share * profile.limit_bytes:
-            fill = Fill.AMPLE
-        elif planned_bytes and planned_bytes > profile.target_bytes * (1 + params.same_limit):
-            fill = Fill.BRIMFUL
+        crowded = self._params.crowded_share * self._profile.limit_bytes
         if self._allocator is not None:
-            self._allocator.prepare(is_steady, fill)
+            self._allocator.prepare(is_steady, planned_bytes is None or planned_bytes > crowded)
 
     def claim(self, enough_bytes: int | None) -> None:
         if self._allocator is not None:

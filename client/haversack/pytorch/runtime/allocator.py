@@ -14,12 +14,13 @@ import torch
 
 from haversack.pytorch.compat import allocator_config
 from haversack.pytorch.report import log
-from haversack.step.interfaces import Fill
 
 # The thousandths of a limit that plans leave to the allocator, until it is seen to need more.
 _OVERHEAD_BY_PAGES, _OVERHEAD_BY_SEGMENTS = 50, 150
 # The lowest that PyTorch takes. Larger blocks are then never split, so none is ever pinned.
 _NO_SPLITTING = "max_split_size_mb:21"
+# The most that an optimizer allocates in its first step, as a multiple of weights and gradients.
+_OPTIMIZER_GROWTH = 2.5
 # They share tensors between processes, or bring memory pools, which expandable segments rule out.
 _INFERENCE_ENGINES = ("vllm", "sglang")
 
@@ -38,8 +39,8 @@ class AllocatorSettings:
         self._has_segments = is_native and not self._expands
         is_paged = self._expands or (device.type == "cuda" and not is_native)
         self.overhead = _OVERHEAD_BY_PAGES if is_paged else _OVERHEAD_BY_SEGMENTS
-        self._splits = True
-        undo.callback(self._allow_splitting, True)
+        self._splits, self._has_workspaces = True, False
+        undo.callback(self.allow_splitting, True)
 
     @property
     def fraction(self) -> float:
@@ -47,21 +48,37 @@ class AllocatorSettings:
         read = getattr(self._module, "get_per_process_memory_fraction", None)
         return 1.0 if read is None else float(read(self._device))
 
-    def prepare(self, is_steady: bool, fill: Fill) -> None:
+    def prepare(self, is_steady: bool, is_crowded: bool) -> None:
         """A microbatch's segments suit the next only if that repeats it."""
         if self._has_segments:
-            # Unsplit blocks lose least, but the allocator must often swap them for new ones.
-            self._allow_splitting(fill is not Fill.BRIMFUL)
-            if fill is not Fill.AMPLE and not is_steady:
+            if not self._has_workspaces:
+                self._make_workspaces()
+            self.allow_splitting(True)
+            if is_crowded and not is_steady:
                 torch.cuda.empty_cache()
 
     def expect_lasting_tensors(self) -> None:
-        """Until the next microbatch, each new tensor gets a segment of its own size."""
+        """Until splitting is allowed again, each new tensor gets a segment of its own size.
+
+        Only with room to spare: an allocator that runs short meanwhile takes every large free
+        block for a whole segment, and crashes on one that was split earlier.
+        """
         if self._has_segments:
             torch.cuda.empty_cache()
-            self._allow_splitting(False)
+            free, total = torch.cuda.mem_get_info(self._device)
+            allowed = self.fraction * total - torch.cuda.memory_reserved(self._device)
+            needed = _OPTIMIZER_GROWTH * torch.cuda.memory_allocated(self._device)
+            self.allow_splitting(min(free, allowed) < needed)
 
-    def _allow_splitting(self, splits: bool) -> None:
+    def _make_workspaces(self) -> None:
+        """cuBLAS keeps one for each thread. Made in mid-step, it would pin a large segment."""
+        self._has_workspaces = True
+        torch.cuda.empty_cache()
+        with torch.enable_grad():
+            square = torch.zeros(16, 16, device=self._device, requires_grad=True)
+            torch.autograd.grad(torch.addmm(square[0], square, square).sum(), square)
+
+    def allow_splitting(self, splits: bool) -> None:
         if splits != self._splits and "max_split_size_mb" not in self._chosen:
             self._splits = splits
             allocator_config.apply(self._chosen, "" if splits else _NO_SPLITTING)

@@ -75,6 +75,9 @@ class CpuMeter:
         if phase is Phase.SETTLED:
             self.pause()
 
+    def after_optimizer(self) -> None:
+        """The controller stops the meter then."""
+
     def pause(self) -> None:
         """What is allocated until `resume` is taken to be freed again by then."""
         if self._is_profiling and not runtime.is_in_backward():

@@ -13,7 +13,7 @@ from haversack.pytorch.compat.peak_stats import PeakStats
 from haversack.pytorch.runtime.allocator import AllocatorSettings
 from haversack.pytorch.runtime.live_tensors import LiveTensors
 from haversack.pytorch.runtime.neighbours import Neighbours
-from haversack.step.interfaces import Capacity, Fill, Inventory, Reading, Usage
+from haversack.step.interfaces import Capacity, Inventory, Reading, Usage
 from haversack.step.phases import Phase
 from haversack_solver.errors import Error
 
@@ -92,6 +92,9 @@ class DeviceMeter:
         if phase.is_first_step:  # The optimizer is about to allocate its state.
             self._settings.expect_lasting_tensors()
 
+    def after_optimizer(self) -> None:
+        self._settings.allow_splitting(True)
+
     def pause(self) -> None:
         """Measuring costs nothing between marks."""
 
@@ -121,8 +124,8 @@ class DeviceMeter:
     def usage(self) -> Usage:
         return Usage(self._reserved, self._retries > self._first_retries)
 
-    def prepare(self, is_steady: bool, fill: Fill) -> None:
-        self._settings.prepare(is_steady, fill)
+    def prepare(self, is_steady: bool, is_crowded: bool) -> None:
+        self._settings.prepare(is_steady, is_crowded)
 
     def release(self) -> None:
         self._module.empty_cache()

@@ -191,6 +191,7 @@ class Job:
     def _after_step(self, *_: object) -> None:
         if controller := self._active():
             with self._forgiving():
+                self._meter.after_optimizer()
                 controller.step_ends()
                 self._announce()
 
