@@ -60,5 +60,5 @@ def test_no_job_runs_out_of_memory_once_its_first_step_has_fitted(number, tmp_pa
             assert planned.peak <= 1.01 * planned.settled["limit"]
         if not (planned.warnings or options["vary"] or "steps, recomputes 0%" in planned.log):
             share = planned.of("allocated")[-1] / planned.settled["limit"]
-            print(f"used {share:.3f}", "" if share >= (0.88 if expands else 0.8) else planned.log)
-            assert share >= (0.88 if expands else 0.8) or os.environ.get("SWEEP_GOES_ON")
+            print(f"used {share:.3f}")
+            assert share >= (0.88 if expands else 0.8)
