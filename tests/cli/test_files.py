@@ -9,7 +9,7 @@ import pytest
 
 from haversack import InvalidProblem, LimitExceeded
 from haversack.cli import files, spreadsheet
-from haversack.step import profile
+from haversack.recordings import steps
 from tests.cli.command import ITEMS, UNDER_BUDGET
 
 EXPECTED = ([3000, 4000, 5000], [4.5, 5, 7.25], ["attention", "mlp", "head"])
@@ -184,7 +184,7 @@ def test_a_damaged_recording_is_refused(damage, cause, read):
 def test_a_step_with_a_fraction_for_a_count_is_refused(write):
     file = write('{"format": "haversack-step", "version": 1.0}', "step-0.json")
     with pytest.raises(InvalidProblem, match=r"1\.0 stands where an integer belongs"):
-        profile.load(file)
+        steps.load(file)
 
 
 def test_a_table_past_the_limit_is_refused_before_its_rows_are_read(read, monkeypatch):
