@@ -32,6 +32,8 @@ class Settings:
     tls: TLS | bool | None = None
     token: Token | None = field(default=None, repr=False)
     timeout: float | None = None
+    compile: bool = False
+    keep_checkpoints: bool = False
 
     @classmethod
     def of(
@@ -53,8 +55,11 @@ class Settings:
             )
         if memory is not None and (budget is not None or peak is not None):
             raise ValueError("memory limits the whole step, so give no budget or peak with it")
-        if not isinstance(chunk_loss := others.get("chunk_loss", True), bool):
-            raise TypeError(f"chunk_loss is True or False, not {chunk_loss!r}")
+        for name in ("chunk_loss", "compile", "keep_checkpoints"):
+            if not isinstance(value := others.get(name, False), bool):
+                raise TypeError(f"{name} is True or False, not {value!r}")
+        if memory is None and others.get("compile"):
+            raise ValueError("compile=True needs a limit for the whole step, like memory='auto'")
         Problem.of([], [], 0, effort=others.get("effort"))
         return cls(
             None if budget is None else _checked_budget(budget),
@@ -86,6 +91,8 @@ class Settings:
             key += f", {self.peak}, on error {self.on_error}"
         if self.memory is not None:
             key += ", memory"  # Each compilation adds the room that it is for.
+        if self.keep_checkpoints:
+            key += ", keep checkpoints"
         if not self.chunk_loss:
             key += ", whole loss"
         if self.record is not None:

@@ -42,6 +42,16 @@ def _share(text: str) -> float:
 @options.peak
 @options.memory
 @click.option(
+    "--compile",
+    is_flag=True,
+    help="With --memory: compile the whole model, if the script compiles none or only a part.",
+)
+@click.option(
+    "--keep-checkpoints",
+    is_flag=True,
+    help="With --memory: never undo the script's own checkpoints.",
+)
+@click.option(
     "--record",
     type=click.Path(file_okay=False, resolve_path=True),
     metavar="DIR",
@@ -77,6 +87,8 @@ def run(as_module: bool, script: str, arguments: tuple[str, ...], **settings: An
     """
     settings["chunk_loss"] = not settings.pop("keeps_loss_whole")
     options.check_one_limit(settings["budget"], settings["peak"], settings["memory"])
+    if settings["compile"] and settings["memory"] is None:
+        raise click.UsageError("--compile needs a limit for the whole step, like --memory auto")
     if not as_module and not Path(script).exists():
         hint = "leave out `python`" if script.startswith("python") else "for a module, use -m"
         raise click.UsageError(f"there is no script {script!r}: {hint}")

@@ -26,6 +26,7 @@ from haversack.pytorch.policies.candidates import applied
 from haversack.pytorch.policies.memory import MemoryPolicy
 from haversack.pytorch.policies.peak import PeakPolicy
 from haversack.pytorch.report import GraphReport, Outcome, from_cache, log, to_plain
+from haversack.pytorch.rewrites import checkpoints
 from haversack.pytorch.rewrites.loss.returned import with_ignorable
 from haversack.settings import Settings
 from haversack_solver.peak.plan import GraphPlan
@@ -39,6 +40,10 @@ class Graphs:
         self.planner = settings.planner()
         self._warned_of_parts = False
         self.reports: list[GraphReport] = []
+
+    def prepare(self, joint: fx.Graph, compilation: Compilation) -> None:
+        if compilation.pending and not self._settings.keep_checkpoints:
+            checkpoints.undo(joint)
 
     def choose(self, partition: Partition, compilation: Compilation) -> list[fx.Node]:
         settings, pending = self._settings, compilation.pending

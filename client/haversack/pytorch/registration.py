@@ -8,11 +8,12 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from haversack.pytorch.compat import backends, hook
 from haversack.pytorch.graphs import Graphs
 from haversack.pytorch.report import GraphReport, log
+from haversack.pytorch.runtime.blocks import intercept
 from haversack.pytorch.runtime.job import Job
 from haversack.remote.credentials import TLS, Token
 from haversack.settings import Settings
@@ -32,6 +33,8 @@ def register(
     budget: float | None = None,
     peak: int | str | None = None,
     memory: int | str | None = None,
+    compile: bool = False,
+    keep_checkpoints: bool = False,
     chunk_loss: bool = True,
     on_error: Literal["local", "raise"] = "local",
     effort: int | None = None,
@@ -41,6 +44,8 @@ def register(
     timeout: float | None = None,
 ) -> Registration:
     """Make Haversack choose the saved activations of every graph that is compiled from now on.
+
+    Under `memory`, it also chooses which of a model's uncompiled blocks are checkpointed.
 
     Args:
         target: The server, as "host:port". None reads HAVERSACK_TARGET; with neither, the solver
@@ -53,6 +58,10 @@ def register(
             peak without a budget like "40%", or "min".
         memory: Instead of either, all that this process's tensors may take on their device:
             "auto", bytes, a size like "70GiB", or a share of the device like "90%".
+        compile: Under `memory`, whether to compile the whole model of a script that compiles
+            none or only a part of it.
+        keep_checkpoints: Under `memory`, whether the script's own checkpoints all stay. Otherwise
+            they are undone where there is room.
         chunk_loss: Under `peak` or `memory`, whether a language model's loss may be computed in
             chunks of rows. That changes the order of sums, and so the rounding.
         on_error: When the server fails, "local" warns and computes the same plan in this process,
@@ -69,7 +78,8 @@ def register(
     """
     limits = {"budget": budget, "peak": peak, "memory": memory, "on_error": on_error}
     server = {"target": target, "tls": tls, "token": token, "timeout": timeout}
-    others = {"chunk_loss": chunk_loss, "effort": effort}
+    others: dict[str, Any] = {"chunk_loss": chunk_loss, "effort": effort}
+    others |= {"compile": compile, "keep_checkpoints": keep_checkpoints}
     return Registration(Settings.of(record=record, **limits, **server, **others))
 
 
@@ -124,7 +134,7 @@ class Registration:
         if self._job:
             self._job.close()
         self._graphs.close()
-        if not (self.graphs or self._superseded or observers):
+        if not (self.graphs or self.step or self._superseded or observers):
             log(
                 "no training graph reached the partitioner while registered. Register before the "
                 "first call of a torch.compile model that needs gradients, and use the inductor "
@@ -139,5 +149,9 @@ class Registration:
 
     def _install(self) -> ExitStack:
         undo = hook.install(self._settings.cache_key(), self._settings.budget, self._graphs)
-        undo.enter_context(self._job.install() if self._job else backends.install(None))
+        if self._job:
+            undo.enter_context(self._job.install())
+        else:
+            undo.enter_context(backends.install(None))
+            undo.enter_context(intercept.install(None))
         return undo

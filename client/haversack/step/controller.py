@@ -17,7 +17,7 @@ from haversack.step.notices import Notices, about_failure
 from haversack.step.params import Params
 from haversack.step.phases import Phase
 from haversack.step.planner import StepPlanner, request_for
-from haversack.step.profile import CompileRequest, PlanOption, Profile, Size
+from haversack.step.profile import CompileRequest, GraphProfile, PlanOption, Profile, Size
 from haversack.step.ranges import SizeRange
 from haversack.step.report import Parts, StepReport
 from haversack.step.review import Review, cause_of
@@ -91,6 +91,14 @@ class Controller(Generic[GraphT]):
         """Compiles it. None if it has no plan, or was compiled for this request before."""
         compiled = self._compiler.compile(graph, request)
         return self._profile.add(graph.key, compiled) if compiled else None
+
+    def set_figures(self, graph: GraphT, figures: GraphProfile, call: RunningCall | None) -> None:
+        """Of an uncompiled block, which are known only from a `call` of it."""
+        self._profile.graphs[graph.key] = figures
+        self._profile.compilations += 1
+        if call is not None:
+            call.option = figures.option_for(call.option.request)
+            call.held = figures.held(call.option, call.size)
 
     def check_early(self, option: PlanOption, held: Inventory) -> None:
         """Before the job's first graph runs."""

@@ -58,6 +58,13 @@ class CompileRequest:
     """
 
 
+CHECKPOINTED = CompileRequest(CallMemory(0, 0, 0), (), 1)
+AS_WRITTEN = CompileRequest(CallMemory(0, 0, 1), (), 0)
+"""These stand for the two options of an uncompiled block."""
+AMPLE = CompileRequest(CallMemory(0, 0, 1 << 47), (), 1)
+"""For PyTorch's own plan."""
+
+
 @dataclass(frozen=True)
 class Growth:
     """How a plan's memory follows the dims of a call.
@@ -116,6 +123,11 @@ class GraphProfile:
     """The one that `flops` were counted at."""
     returned_bytes: int = 0
     """Of the logits that it returns beside a loss that could be cut into chunks."""
+
+    @property
+    def is_block(self) -> bool:
+        """Whether it is uncompiled, and so has all the options that it can have."""
+        return any(option.request == AS_WRITTEN for option in self.options)
 
     def option_for(self, request: CompileRequest | None) -> PlanOption:
         return next(option for option in self.options if option.request == request)

@@ -147,7 +147,8 @@ class SizeRanges:
         ):
             return set()  # Asking for less than the lowest plan takes long, and gains little.
         most = params.most_compilations if used > 1 else 1 + (used < params.wasteful_share)
-        return {call.graph for call in calls if sizes.compilations[call.graph] < most}
+        graphs = {call.graph for call in calls if sizes.compilations[call.graph] < most}
+        return {graph for graph in graphs if not profile.graphs[graph].is_block}
 
     def _has_waited(self, sizes: SizeRange, graph: str, is_over: bool) -> bool:
         late = self._compilations[graph] - self._params.prompt_compilations

@@ -54,7 +54,7 @@ def unrepeatable(joint: Joint, forward: Iterable[fx.Node]) -> list[fx.Node]:
         and (
             IN_CHUNKS in node.meta
             or OFFERED_COPY in node.meta
-            or _may_differ(node)
+            or may_differ(node)
             or _reads(node, overwritten)
         )
     ]
@@ -94,14 +94,14 @@ def has_side_effects(joint: Joint) -> bool:
     return bool(nodes.overwritten_afterwards(joint.graph)) or any(map(acts, forward))
 
 
-def _may_differ(node: fx.Node) -> bool:
+def may_differ(node: fx.Node) -> bool:
     if node.target is getitem or is_view(node):
         return False
     call = Call.at(node)
     if is_random(node) or _is_undeclared(call) or _chooses(call):
         return True
     has_effect = str(node.target) == "with_effects"
-    return has_effect or any(map(_may_differ, _inner_nodes(node)))
+    return has_effect or any(map(may_differ, _inner_nodes(node)))
 
 
 def _inner_nodes(node: fx.Node) -> list[fx.Node]:

@@ -47,6 +47,10 @@ class Prices:
             flops //= 2
         return self.launch + max(flops * 1000 // self._gflops(call), self.of_bytes(moved_bytes))
 
+    def of_flops(self, flops: int, width: int, is_convolution: bool) -> int:
+        """`width` is the bytes of an element."""
+        return flops * 1000 // self._rate(width, is_convolution)
+
     def _gflops(self, call: Call) -> int:
         operands = call.operands
         if call.name == "add_product":  # It sums in a wider type than it multiplies in.
@@ -55,10 +59,13 @@ class Prices:
                 return self.single_gflops // _WIDENING
         largest = max(operands, key=lambda each: nodes.hint(each.numel()), default=None)
         width = 4 if largest is None else largest.element_size()
+        return self._rate(width, "conv" in call.name)
+
+    def _rate(self, width: int, is_convolution: bool) -> int:
         if width <= 2:
             return self.half_gflops * 2 // width
         # cuDNN uses TensorFloat-32 unless told not to, and cuBLAS only if told to.
-        rounds = "conv" in call.name or torch.backends.cuda.matmul.fp32_precision == "tf32"
+        rounds = is_convolution or torch.backends.cuda.matmul.fp32_precision == "tf32"
         return self.tf32_gflops if rounds and width == 4 else self.single_gflops * 4 // width
 
 

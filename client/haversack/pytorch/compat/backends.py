@@ -41,7 +41,7 @@ _GATHERING_SETTINGS = (
 
 def install(
     adopt: Callable[[DynamoGraph], Compiled] | None,
-    before: Callable[[torch.device], None] = lambda _: None,
+    before: Callable[[torch.device, Sequence[Any]], None] = lambda *_: None,
 ) -> AbstractContextManager[None]:
     """`adopt` returns what Dynamo is to call for a graph with gradients. `before` hears of any.
 
@@ -51,7 +51,7 @@ def install(
 
     def call(backend: Any, module: fx.GraphModule, inputs: list[Any], **options: Any) -> Compiled:
         assert adopt is not None
-        before(_device_of(inputs))
+        before(_device_of(inputs), inputs)
         if not torch.is_grad_enabled() or TracingContext.try_get() is None:
             return stock(backend, module, inputs, **options)
         return adopt(DynamoGraph(functools.partial(stock, backend, **options), module, inputs))

@@ -34,6 +34,9 @@ _compilation: ContextVar[Compilation | None] = ContextVar("haversack_compilation
 
 
 class Listener(Protocol):
+    def prepare(self, joint: fx.Graph, compilation: Compilation) -> None:
+        """Before PyTorch's own passes have seen the graph."""
+
     def choose(self, partition: Partition, compilation: Compilation) -> list[fx.Node]:
         """The nodes to save."""
 
@@ -116,6 +119,7 @@ def _compiling(listener: Listener) -> Callable[..., Any]:
         if not state.needs_autograd or state.aot_config.pre_dispatch:
             return stock(state, capture, partition_fn, *compilers, inference_compiler)
         compilation = Compilation(state, capture, compilers)
+        listener.prepare(capture.graph_module.graph, compilation)
         with holding(_compilation, compilation):
             compiled, metadata = stock(
                 state, capture, partition_fn, *compilation.compilers(), inference_compiler

@@ -17,6 +17,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from haversack.errors import warn
 from haversack.pytorch.compat.patching import callers, replaced
@@ -93,6 +94,12 @@ CALL_BACKEND = Patch("torch._dynamo.repro.after_dynamo", "WrapBackendDebug.__cal
 START_PROFILER = Patch("torch.autograd.profiler", "_enable_profiler")
 START_LEGACY_PROFILER = Patch("torch.autograd.profiler_legacy", "_enable_profiler_legacy")
 RUN_BACKWARD = Patch("torch.autograd", "_engine_run_backward")
+COMPILE_FRAME = Patch("torch._dynamo.convert_frame", "_compile")
+CHECKPOINT = Patch("torch.utils.checkpoint", "checkpoint.__wrapped__.__dynamo_disable")
+ADD_WEIGHTS = Patch("torch.optim.optimizer", "Optimizer.add_param_group")
+REPLICATE = Patch("torch.nn.modules.module", "Module._replicate_for_data_parallel")
+# From registration, and from each new optimizer, until a module is called with gradients.
+MODULE_CALL = Patch("torch.nn.modules.module", "Module.__call__")
 # From a job's first graph on a GPU, until it closes.
 CUDAGRAPHIFY = Patch("torch._inductor.compile_fx", "cudagraphify")
 AUTOTUNE = Patch("torch._inductor.runtime.triton_heuristics", "CachingAutotuner.bench")
@@ -137,6 +144,9 @@ def peak_statistics(device_type: str) -> tuple[list[Patch], list[Patch]]:
 
 
 def check() -> None:
+    # Its first call makes the function that is patched.
+    with torch.no_grad():
+        checkpoint(tuple, use_reentrant=False, preserve_rng_state=False)
     if moved := [f"{entry.module}.{entry.name}" for entry in TABLE if not entry.is_there()]:
         warn(
             f"torch {torch.__version__} no longer has {', '.join(moved)}, so limits may not hold: "

@@ -105,6 +105,10 @@ def next_node_number() -> int:
     return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
 
 
+def is_node_since(node: Any, since: int) -> bool:
+    return bool(node._sequence_nr() >= since)
+
+
 def compiled_node(results: Any, since: int) -> Any:
     """Autograd's node for the compiled call that began at node number `since`, or None."""
     now = next_node_number()
@@ -126,7 +130,17 @@ def compiled_node(results: Any, since: int) -> Any:
 
 def version_of(tensor: torch.Tensor | None) -> int:
     """It rises with each change in place."""
-    return -1 if tensor is None else int(tensor._version)
+    return -1 if tensor is None or tensor.is_inference() else int(tensor._version)
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Of no subclass, and with its values in memory at fixed strides."""
+    is_special = tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor.is_inference()
+    return type(tensor) is torch.Tensor and tensor.layout is torch.strided and not is_special
+
+
+def is_alias(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one is other or bool(torch._C._is_alias_of(one, other))  # type: ignore[attr-defined]
 
 
 def is_real(tensor: torch.Tensor) -> bool:

@@ -94,9 +94,13 @@ class CpuMeter:
             profiler.start()
             self._is_profiling = True
 
+    def expect_planning(self) -> None:
+        """It grows the heap, by what is no part of a step."""
+        self._baseline.doubt()
+
     @contextmanager
     def compiling(self) -> Iterator[None]:
-        self._baseline.doubt()
+        self.expect_planning()
         yield
 
     def _end_reading(self) -> None:

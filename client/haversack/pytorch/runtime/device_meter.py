@@ -100,6 +100,8 @@ class DeviceMeter:
 
     def resume(self) -> None: ...
 
+    def expect_planning(self) -> None: ...
+
     @contextmanager
     def compiling(self) -> Iterator[None]:
         """The blocks that are cached would not suit the new plan."""

@@ -7,7 +7,7 @@ import os
 import threading
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -21,16 +21,22 @@ from haversack.pytorch.compat.backends import Compiled, DynamoGraph
 from haversack.pytorch.compat.cuda_graphs import CudaGraphs
 from haversack.pytorch.report import log
 from haversack.pytorch.runtime import calls, failures
+from haversack.pytorch.runtime.blocks import intercept
+from haversack.pytorch.runtime.blocks.rerun import is_in_block
+from haversack.pytorch.runtime.blocks.runner import Blocks
+from haversack.pytorch.runtime.blocks.sites import BlockGraph
 from haversack.pytorch.runtime.cpu_meter import CpuMeter
 from haversack.pytorch.runtime.device_meter import DeviceMeter
 from haversack.pytorch.runtime.step_ends import WeightWatch
 from haversack.pytorch.runtime.store import ProfileFiles
-from haversack.pytorch.runtime.variants import VariantCompiler, Variants
+from haversack.pytorch.runtime.variants import GraphCompiler, Planned, Variants
 from haversack.settings import Settings
 from haversack.step.controller import Controller
 from haversack.step.params import Params
 from haversack.step.phases import Phase
+from haversack.step.profile import AMPLE
 from haversack.step.report import StepReport
+from haversack.step.tracker import RunningCall, Tracker
 from haversack.wire.step import ALLOCATE
 from haversack_solver.errors import Error
 
@@ -38,13 +44,14 @@ from haversack_solver.errors import Error
 class Job:
     def __init__(self, settings: Settings, planner: Planner) -> None:
         self._settings, self._planner = settings, planner
-        self._controller: Controller[Variants] | None = None
+        self._controller: Controller[Planned] | None = None
         """From the first graph that has a plan, which also shows the device and the thread."""
         self._meter: CpuMeter | DeviceMeter = CpuMeter()
         self._device, self._thread, self._process = torch.device("cpu"), 0, os.getpid()
         self._weights, self._cuda_graphs = WeightWatch(), CudaGraphs()
         self._lasting = ExitStack()
         """What is undone when the job closes, and not while a later registration is open."""
+        self._blocks, self._known_blocks = Blocks(self, settings), set[str]()
         self._has_announced = self._has_failed = self._calls_in_backward = False
 
     @property
@@ -54,6 +61,7 @@ class Job:
     def install(self) -> ExitStack:
         with ExitStack() as undo:
             undo.enter_context(backends.install(self._adopt, self._before_compiling))
+            undo.enter_context(intercept.install(self._blocks))
             undo.enter_context(profiler.giving_way(self._give_way))
             undo.enter_context(runtime.around_backward(self._before_backward, self._after_backward))
             undo.enter_context(failures.before_traceback(self._note))
@@ -75,25 +83,56 @@ class Job:
         self._meter.pause()
         self._thread = 0
 
-    def _before_compiling(self, device: torch.device) -> None:
-        if device.type == "cuda":
-            with self._forgiving():
+    def block_begins(
+        self, graph: BlockGraph, dims: tuple[int, ...]
+    ) -> tuple[Tracker, RunningCall] | None:
+        is_first = self._controller is None
+        if self._has_failed or not (_is_main(graph.device) if is_first else self._follows(graph)):
+            return None
+        controller = self._controller or self._new_controller(graph.device)
+        if graph.key not in self._known_blocks:
+            self._known_blocks.add(graph.key)
+            controller.set_figures(graph, figures := graph.figures.profile(graph.size(dims)), None)
+            if is_first:
+                self._controller, self._thread = controller, threading.get_ident()
+                self._weights.note(live := self._meter.live_tensors())
+                controller.check_early(figures.options[0], live.inventory)
+        begun = controller.call_begins(graph, dims, self._weights.has_stepped)
+        self._announce()
+        return begun
+
+    def block_measured(self, graph: BlockGraph, call: RunningCall) -> None:
+        assert self._controller is not None
+        self._controller.set_figures(graph, graph.figures.profile(call.size), call)
+        self._meter.expect_planning()
+
+    def _follows(self, graph: BlockGraph) -> bool:
+        return graph.device == self._device and self._follows_call()
+
+    def _before_compiling(self, device: torch.device, inputs: Sequence[Any]) -> None:
+        with self.forgiving():
+            if not is_in_block():
+                intercept.note_traced(inputs)
+            if device.type == "cuda":
                 self._cuda_graphs.install(self._lasting)
 
     def _adopt(self, source: DynamoGraph) -> Compiled:
         graph, request = Variants(source), None
         if not self._has_failed:
-            with self._forgiving():
+            with self.forgiving():
                 controller = self._controller or self._new_controller(source.device)
                 self._weights.note(live := self._meter.live_tensors())
-                request = controller.first_request(graph, live.inventory)
+                # Inside a block, it is the block that is checkpointed or not.
+                request = (
+                    AMPLE if is_in_block() else controller.first_request(graph, live.inventory)
+                )
         if request is None:
             return source.compile(None)[0]
         option, first = controller.add_graph(graph, request), graph.code[request]
         if option is None:
             source.release()
             return first
-        with self._forgiving():
+        with self.forgiving():
             source.keep()
             if self._controller is None:
                 self._controller, self._thread = controller, threading.get_ident()
@@ -110,7 +149,7 @@ class Job:
 
         return run
 
-    def _new_controller(self, device: torch.device) -> Controller[Variants]:
+    def _new_controller(self, device: torch.device) -> Controller[Planned]:
         settings, planner = self._settings, self._planner
         if device != self._device:
             self._meter = CpuMeter() if device.type == "cpu" else self._device_meter(device)
@@ -118,7 +157,7 @@ class Job:
         assert settings.memory is not None
         return Controller(
             self._meter,
-            VariantCompiler(self._cuda_graphs, self._meter.compiling),
+            GraphCompiler(self._cuda_graphs, self._meter.compiling),
             lambda problem: planner.ask(ALLOCATE, problem)[0],
             ProfileFiles(settings, self._meter.overhead),
             Params(settings.memory, settings.raises),
@@ -135,7 +174,7 @@ class Job:
 
     def _follows_call(self) -> bool:
         # A checkpoint around the graph runs it again, and expects the same to be saved.
-        if runtime.has_saved_tensor_hooks():
+        if runtime.has_saved_tensor_hooks() or is_in_block():
             return False
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return False
@@ -144,10 +183,10 @@ class Job:
         return threading.get_ident() == self._thread or is_in_backward
 
     def _run(
-        self, controller: Controller[Variants], graph: Variants, args: Any, first: Compiled
+        self, controller: Controller[Planned], graph: Variants, args: Any, first: Compiled
     ) -> Any:
         sizes, call, meter = graph.source.sizes(args), None, self._meter.allocator
-        with self._forgiving():
+        with self.forgiving():
             self._calls_in_backward |= (is_in_backward := runtime.is_in_backward())
             has_stepped = None if is_in_backward else self._weights.has_stepped
             tracker, call = controller.call_begins(graph, sizes, has_stepped)
@@ -163,7 +202,7 @@ class Job:
                 raise
             traceback.clear_frames(error.__traceback__)  # They hold the first try's tensors.
             second = None
-            with self._forgiving():
+            with self.forgiving():
                 second = controller.call_failed(graph, sizes)
             if second is None:
                 raise
@@ -174,7 +213,7 @@ class Job:
         """A CPU's meter cannot start inside the pass, where this job may begin a microbatch."""
         controller = self._active() if self._calls_in_backward else None
         if controller and controller.is_idle and self._meter.allocator is None:
-            with self._forgiving():
+            with self.forgiving():
                 controller.end_microbatch()
                 self._meter.start(controller.limit_bytes)
 
@@ -184,18 +223,19 @@ class Job:
         elif controller and controller.is_idle:
             self._meter.after_backward(controller.phase)
 
-    def _before_step(self, *_: object) -> None:
+    def _before_step(self, optimizer: optimizers.Optimizer, *_: object) -> None:
         if self._active():
             self._meter.resume()
+            self._blocks.before_step(optimizer)
 
     def _after_step(self, *_: object) -> None:
         if controller := self._active():
-            with self._forgiving():
+            with self.forgiving():
                 self._meter.after_optimizer()
                 controller.step_ends()
                 self._announce()
 
-    def _active(self) -> Controller[Variants] | None:
+    def _active(self) -> Controller[Planned] | None:
         """With an optimizer for each weight, a step is taken inside the backward pass."""
         if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
             return None
@@ -211,11 +251,11 @@ class Job:
 
     def _note(self, error: BaseException) -> None:
         if (controller := self._controller) and (meter := self._meter.allocator):
-            with self._forgiving():
+            with self.forgiving():
                 failures.add_note(error, lambda: controller.memory_ran_out(meter.peak_bytes))
 
     @contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def forgiving(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # A job of a kind that was not foreseen must not stop.
@@ -238,6 +278,15 @@ class Job:
         """A thread has one profiler, and the script is about to start its own."""
         if self._controller and threading.get_ident() == self._thread:
             self._meter.pause()
+
+
+def _is_main(device: torch.device) -> bool:
+    """A job on a GPU may also run a small model on the CPU."""
+    return device.type != "meta" and (device.type != "cpu" or not _uses_gpu())
+
+
+def _uses_gpu() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.memory_allocated() > 0
 
 
 def _after_fork() -> None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from haversack.pytorch.compat import saved_tensors
 from haversack.pytorch.compat.backends import Compiled, DynamoGraph
 from haversack.pytorch.compat.compilation import PendingCompile
-from haversack.step.interfaces import Captures
+from haversack.step.interfaces import Captures, Graph
 from haversack.step.profile import (
     CallMemory,
     CompileRequest,
@@ -19,6 +19,16 @@ from haversack.step.profile import (
     PlanOption,
     Size,
 )
+
+Apart = Callable[[], AbstractContextManager[None]]
+
+
+class Planned(Graph, Protocol):
+    """A compiled graph or an uncompiled block. `Compiler` describes the methods."""
+
+    def compile(self, request: CompileRequest, apart: Apart) -> GraphProfile | None: ...
+
+    def usable(self, request: CompileRequest, sizes: tuple[int, ...]) -> CompileRequest: ...
 
 
 class Variants:
@@ -39,6 +49,26 @@ class Variants:
     def extent(self, dims: tuple[int, ...]) -> int:
         return self.source.extent(dims)
 
+    def compile(self, request: CompileRequest, apart: Apart) -> GraphProfile | None:
+        if request in self.code:
+            return None
+        pending = PendingCompile(request, donates=not self.is_retained)
+        with apart():
+            self.code[request], self.is_valid[request] = self.source.compile(pending)
+        if (figures := pending.figures) is None:
+            self.is_valid[request] = lambda _: False
+            return None
+        self.may_run_again, self.overwrites_saved = figures["is_pure"], figures["for_inductor"]
+        size = self.size(request.sizes or self.source.traced_sizes)
+        own, *estimates = (_option(entry, size) for entry in figures["options"])
+        options = [*estimates, replace(own, request=request)]
+        counts = figures["flops"], size.extent, figures["returned_bytes"]
+        return GraphProfile(pending.name, figures["gradient_bytes"], options, *counts)
+
+    def usable(self, request: CompileRequest, sizes: tuple[int, ...]) -> CompileRequest:
+        """The first is the one that Dynamo's guards cover."""
+        return request if self.is_valid[request](sizes) else next(iter(self.is_valid))
+
     def allow_retaining(self, node: Any) -> None:
         """Before a backward pass with `retain_graph=True`.
 
@@ -52,34 +82,18 @@ class Variants:
             self.code = dict(list(self.code.items())[:1])
 
 
-class VariantCompiler:
-    def __init__(
-        self, captures: Captures, apart: Callable[[], AbstractContextManager[None]]
-    ) -> None:
+class GraphCompiler:
+    def __init__(self, captures: Captures, apart: Apart) -> None:
         """Each compilation runs in `apart`."""
         self.captures, self._apart = captures, apart
 
-    def compile(self, graph: Variants, request: CompileRequest) -> GraphProfile | None:
-        if request in graph.code:
-            return None
-        pending = PendingCompile(request, donates=not graph.is_retained)
-        with self._apart():
-            graph.code[request], graph.is_valid[request] = graph.source.compile(pending)
-        if (figures := pending.figures) is None:
-            graph.is_valid[request] = lambda _: False
-            return None
-        graph.may_run_again, graph.overwrites_saved = figures["is_pure"], figures["for_inductor"]
-        size = graph.size(request.sizes or graph.source.traced_sizes)
-        own, *estimates = (_option(entry, size) for entry in figures["options"])
-        options = [*estimates, replace(own, request=request)]
-        counts = figures["flops"], size.extent, figures["returned_bytes"]
-        return GraphProfile(pending.name, figures["gradient_bytes"], options, *counts)
+    def compile(self, graph: Planned, request: CompileRequest) -> GraphProfile | None:
+        return graph.compile(request, self._apart)
 
     def usable(
-        self, graph: Variants, request: CompileRequest, sizes: tuple[int, ...]
+        self, graph: Planned, request: CompileRequest, sizes: tuple[int, ...]
     ) -> CompileRequest:
-        """The first is the one that Dynamo's guards cover."""
-        return request if graph.is_valid[request](sizes) else next(iter(graph.is_valid))
+        return graph.usable(request, sizes)
 
 
 def _option(entry: list[Any], size: Size) -> PlanOption:

@@ -1,0 +1,153 @@
+"""How a module is called, and what it keeps in private attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo.eval_frame import OptimizedModule, skip_code
+from torch._dynamo.exc import TorchDynamoException
+from torch.nn.modules import module as all_modules
+
+from haversack.pytorch.compat import patches
+
+CompileError = TorchDynamoException
+Call = Callable[..., Any]
+F = TypeVar("F", bound=Call)
+
+# `Module.compile` puts its function here. It is left out when a module is copied or pickled.
+_SLOT = "_compiled_call_impl"
+_HOOKS = "_forward_pre_hooks", "_forward_hooks"
+_BOOKKEEPING = {*vars(nn.Module()), _SLOT}
+
+
+def not_compiled(function: F) -> F:
+    """Dynamo leaves its frame alone, and may still trace into it or compile what it calls."""
+    skip_code(function.__code__)
+    return function
+
+
+def not_traced(function: F) -> F:
+    """Dynamo leaves it alone, and all that it calls."""
+    return cast(F, torch.compiler.disable(function))
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Neither half built, nor a program of TorchScript's."""
+    return "_modules" in vars(module) and not isinstance(module, torch.jit.ScriptModule)
+
+
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    return isinstance(module, OptimizedModule)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """What is inside the first FSDP's wrapper, or `checkpoint_wrapper`'s."""
+    inner = (each for name, each in module.named_children() if name.endswith("_wrapped_module"))
+    return next(map(unwrapped, inner), module)
+
+
+def diversion(module: nn.Module) -> Call | None:
+    return vars(module).get(_SLOT)
+
+
+def divert(module: nn.Module, call: Call | None) -> None:
+    """Its calls go there, hooks and all, or with None no longer do."""
+    if call is None:
+        vars(module).pop(_SLOT, None)
+    else:
+        vars(module)[_SLOT] = call
+
+
+@not_compiled
+def undiverted(module: nn.Module) -> Call:
+    return module._call_impl
+
+
+def call_with_forward(module: nn.Module, around: Call, args: Any, kwargs: Any) -> Any:
+    """Calls `around(forward, args, kwargs)` between the module's own hooks."""
+    attributes, forward = vars(module), module.forward
+    own = {"forward": forward} if "forward" in attributes else {}
+
+    pending = [attributes]
+
+    def restore() -> None:
+        if pending:
+            del pending.pop()["forward"]
+            attributes.update(own)
+
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        restore()
+        return around(forward, args, kwargs)
+
+    attributes["forward"] = replacement
+    try:
+        return module._call_impl(*args, **kwargs)
+    finally:
+        restore()
+
+
+def own_attributes(module: nn.Module) -> list[Any]:
+    attributes = vars(module)
+    return [attributes[name] for name in attributes.keys() - _BOOKKEEPING]
+
+
+def weight_table(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def hook_tables(module: nn.Module | None) -> list[dict[int, Call]]:
+    """Of its forward pass. With None, those that all modules share."""
+    if module is None:
+        return [getattr(all_modules, f"_global{name}") for name in _HOOKS]
+    return [vars(module)[name] for name in _HOOKS]
+
+
+@not_compiled
+def is_under_dynamo() -> bool:
+    """Whether a compiled function is running, and will compile the frames that it meets."""
+    return callable(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+
+
+def is_transformed() -> bool:
+    """By a tracer, a dispatch mode or `torch.func`, none of which a second run would be under."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def replacing_checkpoint(replacement: Call) -> AbstractContextManager[None]:
+    """Also for those who have imported `checkpoint` by name. Dynamo still traces it as its own."""
+    return patches.CHECKPOINT.by(not_traced(replacement))
+
+
+def collectives_so_far() -> int:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return 0
+    groups: Any = torch.distributed.distributed_c10d._world.pg_map
+    counted = (each for each, (backend, _) in groups.items() if backend not in ("fake", "mpi"))
+    return sum(int(group._get_sequence_number_for_group()) for group in counted)
+
+
+@contextmanager
+def with_values(tensors: list[Tensor], values: list[Tensor]) -> Iterator[None]:
+    """Whatever is then written to them goes to `values`, and counts as no change."""
+    earlier, versions = [each.data for each in tensors], [each._version for each in tensors]
+    for tensor, value in zip(tensors, values, strict=True):
+        tensor.data = value
+    try:
+        yield
+    finally:
+        for tensor, value in zip(tensors, earlier, strict=True):
+            tensor.data = value
+        torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))

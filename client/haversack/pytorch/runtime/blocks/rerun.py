@@ -1,0 +1,285 @@
+"""One checkpointed call: lets go of what it saved, and runs it again when that is needed.
+
+All is held until the call has ended, which is no more than its backward pass will hold. Until then
+nothing is lost if the block turns out to be unsafe.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from haversack.pytorch.compat import modules, runtime
+from haversack.pytorch.runtime.blocks import arguments
+from haversack.pytorch.runtime.blocks.ambient import Ambient, without_cast_cache
+from haversack.pytorch.runtime.blocks.hooks import Hooks
+from haversack.pytorch.runtime.blocks.state import State
+from haversack_solver.errors import Error
+
+_MODIFIED = (
+    "one of the variables needed for gradient computation has been modified by an inplace operation"
+)
+
+
+class _Nesting(threading.local):
+    depth = 0
+
+
+_nesting = _Nesting()
+
+
+def is_in_block() -> bool:
+    return _nesting.depth > 0
+
+
+@contextmanager
+def in_block() -> Iterator[None]:
+    """What is called meanwhile is a part of the block, and no call of its own."""
+    _nesting.depth += 1
+    try:
+        yield
+    finally:
+        _nesting.depth -= 1
+
+
+class Freed(NamedTuple):
+    """What letting go has gained."""
+
+    storages: tuple[int, ...]
+    """The bytes of each, in the order in which they were saved."""
+    copied: frozenset[int]
+    """The ids of the arguments that are held as copies."""
+
+
+class _Slot:
+    """Autograd holds it in the place of a saved tensor."""
+
+    __slots__ = ("__weakref__", "tensor", "version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.fill(tensor)
+
+    def fill(self, tensor: Tensor) -> None:
+        self.tensor: Tensor | None = tensor.detach()
+        self.version = runtime.version_of(tensor)
+
+
+class _Enough(Exception):
+    """The rest of the block saves nothing, so it need not run."""
+
+
+class Rerun:
+    """`own` are the block's modules, with itself first. Without any, it is the script's own
+    checkpoint, whose side effects are repeated just as they are without Haversack.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        own: Sequence[nn.Module],
+        device: torch.device,
+        on_trouble: Callable[[str], None],
+    ) -> None:
+        self._function, self._device, self._on_trouble = function, device, on_trouble
+        self.state = State(own, [function] * bool(own))
+        self.hooks = Hooks(own[1:], self.state) if own else None
+        own_generators = [*self.state.generators, *(self.hooks.generators if self.hooks else ())]
+        self._ambient, self._context = Ambient(device, own_generators), contextvars.copy_context()
+        self._slots: list[weakref.ref[_Slot]] = []
+        self._layouts: list[object] = []
+        self._arguments: Any = None
+        self._watched: list[tuple[Tensor, int]] = []
+        """What the second run reads, each with its version."""
+        self._saved_anyway: set[int] = set()
+        """The ids of those that the block as written saves, and so must not change."""
+
+    def first_run(self, args: Any, kwargs: Any) -> Any:
+        read = list(self.state.tensors)
+
+        def kept(tensor: Tensor) -> Tensor:
+            read.append(arguments.without_history(tensor))
+            return read[-1]
+
+        self._arguments = arguments.copied((args, kwargs), kept)
+        self._watched = [(tensor, runtime.version_of(tensor)) for tensor in read]
+        with ExitStack() as stack:
+            stack.enter_context(saved_tensors_hooks(self._pack, self._unpack))
+            stack.enter_context(without_cast_cache())
+            if self.hooks:
+                stack.enter_context(self.hooks.in_first_run())
+            results = self._function(*args, **kwargs)
+        self._ambient.forget_unused()
+        return results
+
+    def changed(self) -> list[Tensor]:
+        """Of its arguments, weights and large buffers, those that were changed in place."""
+        return [t for t, version in self._watched if runtime.version_of(t) != version]
+
+    def trial_run(self) -> tuple[Any, bool]:
+        """Its results, and whether it would have saved the same. It keeps nothing."""
+        layouts: list[object] = []
+        with saved_tensors_hooks(lambda tensor: layouts.append(_layout(tensor)), _not_kept):
+            return self._context.copy().run(self._run_again), layouts == self._layouts
+
+    def keep(self) -> None:
+        """It holds what it has saved, as if it had run as written."""
+        for name in ("state", "hooks", "_function", "_arguments", "_watched", "_context"):
+            delattr(self, name)
+
+    def let_go(self, args: Any, kwargs: Any, results: Any) -> Freed:
+        slots = [slot for reference in self._slots if (slot := reference())]
+        saved = {
+            id(storage): (weakref.ref(storage), storage.nbytes())
+            for slot in slots
+            for storage in self._storages(slot.tensor)
+        }
+        self._drop()
+        self._saved_anyway = {
+            id(tensor) for tensor, _ in self._watched if self._is_among(tensor, saved)
+        }
+        given = arguments.tensors_in((args, kwargs))
+        # A block that saves its input will have its result saved by the next one anyway.
+        passes_on = any(self._is_among(tensor, saved) for tensor in given)
+        returned = [] if passes_on else arguments.tensors_in(results)
+        held = {id(storage) for tensor in returned for storage in self._storages(tensor)}
+        freed = tuple(size for key, (ref, size) in saved.items() if key in held or ref() is None)
+        if self.hooks is None:
+            self._saved_anyway = {id(tensor) for tensor, _ in self._watched}
+            return Freed(freed, frozenset())
+        self.state.let_go_of_graphs()
+        return Freed(freed, self._copy_inputs(given))
+
+    def before_change(self, weights: set[int]) -> None:
+        """An optimizer is about to step. Under autocast, a backward pass may still follow."""
+        touched = {id(tensor) for tensor, _ in vars(self).get("_watched", ())} & weights
+        if touched and touched.isdisjoint(self._saved_anyway):
+            self._restore()
+            self.keep()
+
+    def _copy_inputs(self, given: list[Tensor]) -> frozenset[int]:
+        """The script is free to change an input that the block as written does not save."""
+        copies: dict[int, Tensor] = {}
+        originals = set()
+        pairs = zip(given, arguments.tensors_in(self._arguments), strict=False)
+        for original, kept in pairs:
+            is_free = id(kept) not in self._saved_anyway and not isinstance(kept, nn.Parameter)
+            if is_free and runtime.is_alias(original, kept):
+                copies[id(kept)] = _shared_copy(original)
+                originals.add(id(original))
+        self._arguments = arguments.copied(self._arguments, lambda t: copies.get(id(t), t))
+        self._watched = [
+            (t, version) for t, version in self._watched if id(t) not in copies and not t.grad_fn
+        ]
+        return frozenset(originals)
+
+    def _storages(self, tensor: Tensor | None) -> list[Any]:
+        return [] if tensor is None else runtime.storages_of(tensor, self._device)
+
+    def _is_among(self, tensor: Tensor, saved: dict[int, Any]) -> bool:
+        return any(id(s) in saved and saved[id(s)][0]() is s for s in self._storages(tensor))
+
+    def _pack(self, tensor: Tensor) -> _Slot:
+        self._slots.append(weakref.ref(slot := _Slot(tensor)))
+        self._layouts.append(_layout(tensor))
+        return slot
+
+    @runtime.untraced
+    def _unpack(self, slot: _Slot) -> Tensor:
+        if slot.tensor is None:
+            _drop_retained()
+            self._restore()
+            if runtime.is_in_backward() and runtime.keeps_graph():
+                _retained.append(self)
+                runtime.after_backward(_drop_retained)
+        assert slot.tensor is not None
+        if runtime.version_of(slot.tensor) != slot.version:
+            raise RuntimeError(f"{_MODIFIED}: a tensor of shape {list(slot.tensor.shape)}")
+        return slot.tensor
+
+    def _drop(self) -> None:
+        for reference in self._slots:
+            if slot := reference():
+                slot.tensor = None
+
+    def _restore(self) -> None:
+        for tensor in self.changed():
+            if id(tensor) in self._saved_anyway:
+                raise RuntimeError(f"{_MODIFIED}: a tensor of shape {list(tensor.shape)}")
+            self._on_trouble("a tensor that it reads was changed before its backward pass")
+        slots = [reference() for reference in self._slots]
+        while slots and slots[-1] is None:
+            slots.pop()
+        pending = list(zip(slots, self._layouts, strict=False))[::-1]
+
+        def fill(tensor: Tensor) -> Tensor:
+            if pending:
+                slot, layout = pending.pop()
+                if layout != _layout(tensor):
+                    raise _different()
+                if slot is not None:
+                    slot.fill(tensor)
+            if not pending:
+                raise _Enough
+            return tensor.detach()
+
+        collectives = modules.collectives_so_far()
+        with suppress(_Enough), saved_tensors_hooks(fill, lambda kept: kept):
+            self._context.copy().run(self._run_again)
+        if pending:
+            raise _different()
+        if modules.collectives_so_far() != collectives:
+            self._on_trouble("it communicates with other ranks")
+
+    def _run_again(self) -> Any:
+        args, kwargs = arguments.copied(self._arguments, arguments.without_history)
+        with ExitStack() as stack:
+            for context in (torch.enable_grad(), in_block(), self._ambient.as_it_was()):
+                stack.enter_context(context)
+            stack.enter_context(without_cast_cache())
+            if self.hooks:
+                stack.enter_context(self.state.as_it_was())
+                stack.enter_context(self.hooks.in_second_run())
+            return self._function(*args, **kwargs)
+
+
+# A backward pass with `retain_graph=True` frees nothing, so what was restored is dropped again.
+_retained: list[Rerun] = []
+# Blocks share the copy of an input that they share, such as a mask.
+_copies: weakref.WeakValueDictionary[tuple[int, int], Tensor] = weakref.WeakValueDictionary()
+
+
+def _drop_retained() -> None:
+    while _retained:
+        _retained.pop()._drop()
+
+
+def _shared_copy(tensor: Tensor) -> Tensor:
+    key = id(tensor), runtime.version_of(tensor)
+    copy = _copies.get(key)
+    if copy is None or vars(copy)["haversack_original"]() is not tensor:
+        _copies[key] = copy = arguments.private_copy(tensor)
+        vars(copy)["haversack_original"] = weakref.ref(tensor)
+    return copy
+
+
+def _layout(tensor: Tensor) -> object:
+    return tensor.dtype, tensor.dim() if tensor.is_nested else tensor.shape
+
+
+def _not_kept(_: object) -> Tensor:
+    raise Error("it runs a backward pass of its own")
+
+
+def _different() -> Exception:
+    return Error(
+        "a checkpointed block saved other tensors when it ran again, so it depends on something "
+        "that has changed since its forward pass"
+    )

@@ -1,0 +1,202 @@
+"""Runs each call of a block with the option that the job's controller gives it."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from haversack.pytorch.compat import modules, patches, runtime
+from haversack.pytorch.runtime.blocks import checkpoints, sites, structure
+from haversack.pytorch.runtime.blocks.arguments import tensors_in
+from haversack.pytorch.runtime.blocks.intercept import Entry
+from haversack.pytorch.runtime.blocks.rerun import Rerun, in_block, is_in_block
+from haversack.pytorch.runtime.blocks.sites import BlockGraph, Site
+from haversack.pytorch.runtime.blocks.state import State
+from haversack.pytorch.runtime.blocks.vetting import CHANGES_TENSORS, Vetting
+from haversack.pytorch.runtime.blocks.waiting import Waiting, nodes_of
+from haversack.pytorch.runtime.blocks.whole_model import WholeModels
+from haversack.settings import Settings
+from haversack.step.profile import CHECKPOINTED
+from haversack.step.tracker import RunningCall, Tracker
+
+
+class Host(Protocol):
+    """The job."""
+
+    def forgiving(self) -> AbstractContextManager[None]: ...
+
+    def block_begins(
+        self, graph: BlockGraph, dims: tuple[int, ...]
+    ) -> tuple[Tracker, RunningCall] | None:
+        """None if the call is not to be followed."""
+
+    def block_measured(self, graph: BlockGraph, call: RunningCall) -> None: ...
+
+
+class _Call(NamedTuple):
+    site: Site
+    module: nn.Module | None
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Blocks:
+    def __init__(self, host: Host, settings: Settings) -> None:
+        self._host, self._keeps_checkpoints = host, settings.keep_checkpoints
+        self.forgiving, self.compiles_models = host.forgiving, settings.compile
+        self._sites: weakref.WeakKeyDictionary[Any, dict[str, Site]] = weakref.WeakKeyDictionary()
+        self._graphs: dict[str, BlockGraph] = {}
+        self._waiting: weakref.WeakSet[Rerun] = weakref.WeakSet()
+        self._running: Site | None = None
+
+    @functools.cached_property
+    def _models(self) -> WholeModels:
+        return WholeModels()
+
+    def call_model(self, module: nn.Module, entry: Entry, args: Any, kwargs: Any) -> Any:
+        return self._models.call(module, entry, args, kwargs)
+
+    def call_block(self, module: nn.Module, entry: Entry, args: Any, kwargs: Any) -> Any:
+        if not _may_follow():
+            return modules.undiverted(module)(*args, **kwargs)
+        entry.is_used = True
+
+        def whole(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            call = _Call(self._site(module, entry.name), module, forward, args, kwargs)
+            return self._run(call, lambda: forward(*args, **kwargs))
+
+        def in_runs(_: object, args: Any, kwargs: Any) -> Any:
+            assert isinstance(module, nn.Sequential)
+            value = args[0] if args else kwargs["input"]
+            for run in structure.runs_of(module):
+                part = module[run]
+                site = self._site(module, f"{entry.name}[{run.start}:{run.stop}]", part)
+                call = _Call(site, part, part.forward, (value,), {})
+                value = self._run(call, functools.partial(part.forward, value))
+            return value
+
+        return modules.call_with_forward(module, in_runs if entry.is_flat else whole, args, kwargs)
+
+    def call_checkpoint(self, function: Any, args: Any, kwargs: Any) -> Any:
+        as_written = functools.partial(patches.CHECKPOINT.stock, function, *args, **kwargs)
+        if is_in_block() and self._running:
+            self._running.has_checkpoints = True
+        is_choice = not self._keeps_checkpoints and torch.is_grad_enabled() and _may_follow()
+        if not (is_choice and (found := checkpoints.read(function, args, kwargs))):
+            return as_written()
+        owner = Blocks if found.module is None else found.module
+        site = self._site(owner, found.name, found.module, is_scripts=True)
+        call = _Call(site, found.module, found.function, found.args, found.kwargs)
+        return self._run(call, as_written)
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if waiting := list(self._waiting):
+            weights = {id(each) for group in optimizer.param_groups for each in group["params"]}
+            for rerun in waiting:
+                rerun.before_change(weights)
+
+    def _site(
+        self, owner: Any, name: str, module: nn.Module | None = None, is_scripts: bool = False
+    ) -> Site:
+        if name not in (own := self._sites.setdefault(owner, {})):
+            module = module if is_scripts or module is not None else owner
+            shown = type(module).__name__ if name.startswith("Module.") else name
+            own[name] = Site(shown, module, is_scripts)
+        return own[name]
+
+    def _run(self, call: _Call, as_written: Callable[[], Any]) -> Any:
+        given, begun = tensors_in((call.args, call.kwargs)), None
+        inputs = sites.sizing_inputs(given)
+        with self.forgiving():
+            if not call.site.is_left_alone and (graph := self._graph(call, given, inputs)):
+                graph.needs_measuring = graph not in call.site.vetted
+                begun = self._host.block_begins(graph, sites.dims_of(inputs))
+        if begun is None or graph is None:
+            return as_written()
+        tracker, planned = begun
+        before, since, self._running = nodes_of(inputs[:1]), runtime.next_node_number(), call.site
+        with in_block():
+            if planned.option.request == CHECKPOINTED:
+                results = self._checkpointed(call, graph, planned, inputs[0])
+            else:
+                results = call.function(*call.args, **call.kwargs)
+                # With room for it, the script's checkpoints inside it become choices of their own.
+                if call.site.has_checkpoints and not (
+                    call.site.is_scripts or self._keeps_checkpoints
+                ):
+                    call.site.is_left_alone = True
+        nodes = [n for n in nodes_of(tensors_in(results)) if runtime.is_node_since(n, since)]
+        tracker.forward_ends(planned, Waiting(tracker, planned, before, nodes) if nodes else None)
+        return results
+
+    def _graph(
+        self, call: _Call, given: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> BlockGraph | None:
+        """None for a call that saves nothing, or that has yet to make its weights."""
+        site, weights = call.site, call.site.weights()
+        trained = sum(weight.requires_grad for weight in weights)
+        if not inputs or not (trained or site.is_scripts or any(t.requires_grad for t in given)):
+            return None
+        if not site.vetted and any(map(is_lazy, weights)):
+            return None
+        kind = inputs[0].device.type
+        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        arguments = tuple(map(sites.way_of, (*call.args, *call.kwargs.values())))
+        is_training = call.module is None or call.module.training
+        way = arguments, len(inputs), inputs[0].dim(), trained, autocast, is_training, kind
+        return site.graph(way, inputs, self._graphs)
+
+    def _checkpointed(
+        self, call: _Call, graph: BlockGraph, planned: RunningCall, main: Tensor
+    ) -> Any:
+        site, is_new = call.site, graph not in call.site.vetted
+        own = (
+            []
+            if call.module is None
+            else list(call.module.modules()) * (is_new or not site.is_scripts)
+        )
+        rerun = vetting = before = None
+        with self.forgiving():
+            before = State(own, [call.function]) if is_new and site.is_scripts else None
+            made = Rerun(call.function, own * (not site.is_scripts), graph.device, site.leave_alone)
+            vetting, rerun = Vetting(made) if is_new and not site.is_scripts else None, made
+        if rerun is None:
+            return call.function(*call.args, **call.kwargs)
+        results = rerun.first_run(call.args, call.kwargs)
+        with self.forgiving():
+            site.vetted.add(graph)
+            if before and before.has_changed_a_tensor():
+                site.leave_alone("its buffers change in each of its runs")
+            objection = CHANGES_TENSORS if rerun.changed() else None
+            if vetting and not objection:
+                objection = vetting.objection(results, graph.needs_trial)
+                graph.needs_trial = objection is not None
+            if objection:
+                site.leave_alone(objection)
+                rerun.keep()
+                return results
+            freed = rerun.let_go(call.args, call.kwargs, results)
+            self._waiting.add(rerun)
+            copied = main.numel() * main.element_size() * (id(main) in freed.copied)
+            is_news = is_new or not graph.figures.explains(planned.size)
+            if is_news and graph.figures.add(graph.sample(planned.size, freed.storages, copied)):
+                self._host.block_measured(graph, planned)
+        return results
+
+
+def _may_follow() -> bool:
+    """Not a call that something else is going to run again, or whose tensors it takes away."""
+    return not (
+        is_in_block()
+        or runtime.has_saved_tensor_hooks()
+        or runtime.is_in_backward()
+        or modules.is_transformed()
+    )

@@ -1,0 +1,262 @@
+"""The Python state that a block's code can reach, as it was before the block ran.
+
+A second run sees that state again, and whatever it changes is undone. So a counter counts once, a
+list is appended to once, and batch norm's statistics move once. The search starts at modules and
+functions, and follows attributes, closures and the globals that the code names. It stops at
+PyTorch's and Python's own objects, such as FSDP's state or a logger.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import inspect
+import io
+import operator
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from haversack.pytorch.compat import modules, runtime
+from haversack.pytorch.runtime.blocks import ambient
+
+# The steps from a module or a hook to a value, as in `self.config.limits["low"]`.
+_MOST_DEPTH = 5
+# Those to a global that `forward` names. What lies further away, the block may never touch.
+_OWN_DEPTH = 2
+# A longer container is taken for the script's data. It is restored, and its members are not.
+_MOST_MEMBERS = 256
+_MOST_RESTORED = 100_000
+# A tensor up to this size is copied, since batch norm changes its own without a new version.
+_MOST_COPIED_BYTES = 1 << 18
+_ATOMS = {type(None), bool, int, float, str, bytes, types.ModuleType}
+_UNSET = object()
+
+
+class _Place(NamedTuple):
+    """Something that holds values."""
+
+    owner: Any
+    read: Callable[[Any], list[Any]]
+    write: Callable[[Any, list[Any]], None]
+
+
+class State:
+    def __init__(self, own: Sequence[nn.Module], roots: Iterable[Any] = ()) -> None:
+        self._places: list[_Place] = []
+        self._was: list[list[Any]] = []
+        self._seen = set(map(id, own))
+        self.generators: list[Any] = []
+        self.tensors: list[Tensor] = []
+        """Weights and other large tensors, which are not copied."""
+        self._small: list[Tensor] = []
+        pending = [value for module in own for value in self._enter_module(module)]
+        pending += [*roots, *{type(module) for module in own}]
+        self.reads_an_iterator = False
+        """It could not be put back."""
+        for depth in range(_MOST_DEPTH):
+            self.reads_an_iterator |= depth <= _OWN_DEPTH and any(map(_is_iterator, {*map(type, pending)}))
+            pending = [v for each in pending if type(each) not in _ATOMS for v in self._enter(each)]
+        self._copies = [each.clone() for each in self._small]
+
+    def now(self) -> list[Any]:
+        """For `is_same`."""
+        return [value for place in self._places for value in place.read(place.owner)]
+
+    def is_same(self, earlier: list[Any]) -> bool:
+        return _is_same(self.now(), earlier)
+
+    def has_changed_a_tensor(self) -> bool:
+        """In place, or by putting another where it was. It waits for the device."""
+        pairs = (
+            zip(was, place.read(place.owner), strict=False)
+            for place, was in zip(self._places, self._was, strict=True)
+        )
+        small = set(map(id, self._small))
+        is_replaced = any(a is not b and id(a) in small for each in pairs for a, b in each)
+        return is_replaced or any(map(differs, self._small, self._copies))
+
+    def let_go_of_graphs(self) -> None:
+        """A result that a module has kept would otherwise chain each step's graph to the last."""
+        for values in self._was:
+            for index, value in enumerate(values):
+                if isinstance(value, Tensor) and value.grad_fn is not None:
+                    values[index] = value.detach().requires_grad_()
+        self.tensors = [each for each in self.tensors if each.grad_fn is None]
+
+    @contextmanager
+    def as_it_was(self) -> Iterator[None]:
+        now = [place.read(place.owner) for place in self._places]
+        self._write(self._was)
+        try:
+            with modules.with_values(self._small, [each.clone() for each in self._copies]):
+                yield
+        finally:
+            self._write(now)
+
+    def go_back(self) -> None:
+        """For good."""
+        self._write(self._was)
+        for tensor, copy in zip(self._small, self._copies, strict=True):
+            tensor.data.copy_(copy)
+
+    def _write(self, contents: list[list[Any]]) -> None:
+        for place, values in zip(self._places, contents, strict=True):
+            if not _is_same(place.read(place.owner), values):
+                place.write(place.owner, values)
+
+    def _keep(self, owner: Any, read: Any, write: Any) -> list[Any]:
+        self._places.append(_Place(owner, read, write))
+        self._was.append(read(owner))
+        return self._was[-1]
+
+    def _enter_module(self, module: nn.Module) -> list[Any]:
+        self._keep(vars(module), _read_dict, _write_dict)
+        tables = modules.weight_table(module), modules.buffer_table(module)
+        return [*modules.own_attributes(module), *filter(None, tables)]
+
+    def _enter(self, value: Any) -> Sequence[Any]:
+        """Returns what it holds."""
+        if id(value) in self._seen:
+            return ()
+        self._seen.add(id(value))
+        if isinstance(value, Tensor):
+            self._note_tensor(value)
+        elif isinstance(value, dict | list | set | deque | tuple):
+            return self._enter_container(value)
+        elif isinstance(value, ambient.GENERATORS):
+            self.generators.append(value)
+        elif isinstance(value, nn.Module):  # Not a part of the block, such as its owner.
+            return self._enter_module(value) if modules.is_plain(value) else ()
+        elif isinstance(value, type | types.FunctionType | types.MethodType | functools.partial):
+            return self._enter_code(value)
+        elif is_scripts_object(value):
+            return [vars(value), type(value)] if callable(value) else self._enter(vars(value))
+        return ()
+
+    def _note_tensor(self, tensor: Tensor) -> None:
+        if runtime.is_ordinary(tensor) and not tensor.requires_grad:
+            (self._small if tensor.nbytes <= _MOST_COPIED_BYTES else self.tensors).append(tensor)
+        else:
+            self.tensors.append(tensor)
+
+    def _enter_container(self, held: Any) -> Sequence[Any]:
+        if isinstance(held, dict) and len(held) <= _MOST_RESTORED:
+            # A subclass may refuse to be cleared.
+            is_plain = is_library(type(held))
+            held = self._keep(held, _read_dict, _write_dict) if is_plain else [*held.values()]
+        elif not isinstance(held, tuple) and len(held) <= _MOST_RESTORED:
+            held = self._keep(held, list, _write_members)
+        return held if len(held) <= _MOST_MEMBERS else ()
+
+    def _enter_code(self, code: Any) -> Sequence[Any]:
+        if isinstance(code, functools.partial):
+            return [code.func, *code.args, *code.keywords.values()]
+        if isinstance(code, types.MethodType):
+            return [code.__func__, code.__self__]
+        if is_library(code):
+            return [vars(code).get("__wrapped__")]
+        if isinstance(code, type):
+            called = [getattr(code, name, None) for name in ("forward", "__call__")]
+            names = [n for each in called for n in _names_in(inspect.unwrap(each or type))]
+            own = [name for name in names if name in vars(code)]
+            return [*called, *self._keep((code, own), _read_class, _write_class)]
+        scope = code.__globals__
+        names = [name for name in _names_in(code) if name in scope]
+        values = self._keep((scope, names), _read_globals, _write_globals)
+        return [*values, *self._keep(code.__closure__ or (), _read_cells, _write_cells)]
+
+
+def differs(one: Tensor, other: Tensor) -> bool:
+    return bool(((one != other) & (one == one)).any())
+
+
+def is_scripts_object(value: Any) -> bool:
+    """Whether its attributes are plain data, of the script or of a library that is not PyTorch."""
+    kind = type(value)
+    is_own = kind is types.SimpleNamespace or not (is_library(kind) or issubclass(kind, enum.Enum))
+    return is_own and not issubclass(kind, type) and kind.__dictoffset__ != 0
+
+
+def is_library(code: Any) -> bool:
+    package = (code.__module__ or "").partition(".")[0]
+    return package in sys.stdlib_module_names or package in ("torch", "numpy", "haversack")
+
+
+def _is_iterator(kind: type) -> bool:
+    return issubclass(kind, Iterator) and not issubclass(kind, io.IOBase)
+
+
+def _names_in(function: Any) -> tuple[str, ...]:
+    return _names(function.__code__) if isinstance(function, types.FunctionType) else ()
+
+
+@functools.lru_cache(maxsize=4096)
+def _names(code: types.CodeType) -> tuple[str, ...]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return (*code.co_names, *(name for each in inner for name in _names(each)))
+
+
+def _is_same(one: list[Any], other: list[Any]) -> bool:
+    return len(one) == len(other) and all(map(operator.is_, one, other))
+
+
+def _read_dict(owner: dict[Any, Any]) -> list[Any]:
+    return [*owner, *owner.values()]
+
+
+def _write_dict(owner: dict[Any, Any], values: list[Any]) -> None:
+    wanted = dict(zip(values, values[len(values) // 2 :], strict=False))
+    for key in owner.keys() - wanted.keys():
+        del owner[key]
+    for key, value in wanted.items():
+        owner[key] = value
+
+
+def _write_members(owner: Any, values: list[Any]) -> None:
+    owner.clear()
+    (owner.update if isinstance(owner, set) else owner.extend)(values)
+
+
+def _read_globals(owner: tuple[dict[str, Any], list[str]]) -> list[Any]:
+    scope, names = owner
+    return [scope.get(name, _UNSET) for name in names]
+
+
+def _write_globals(owner: tuple[dict[str, Any], list[str]], values: list[Any]) -> None:
+    scope, names = owner
+    for name, value in zip(names, values, strict=True):
+        scope[name] = value
+        if value is _UNSET:
+            del scope[name]
+
+
+def _read_class(owner: tuple[type, list[str]]) -> list[Any]:
+    return [vars(owner[0])[name] for name in owner[1]]
+
+
+def _write_class(owner: tuple[type, list[str]], values: list[Any]) -> None:
+    for name, value in zip(owner[1], values, strict=True):
+        setattr(owner[0], name, value)
+
+
+def _read_cells(cells: tuple[types.CellType, ...]) -> list[Any]:
+    def content(cell: types.CellType) -> Any:
+        try:
+            return cell.cell_contents
+        except ValueError:  # Its variable has no value yet.
+            return _UNSET
+
+    return list(map(content, cells))
+
+
+def _write_cells(cells: tuple[types.CellType, ...], values: list[Any]) -> None:
+    for cell, value in zip(cells, values, strict=True):
+        cell.cell_contents = value
+        if value is _UNSET:
+            del cell.cell_contents

@@ -1,0 +1,74 @@
+"""Whether a block can safely run twice, as far as its first call shows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from haversack.errors import brief
+from haversack.pytorch.compat import modules, runtime
+from haversack.pytorch.runtime.blocks.arguments import tensors_in
+from haversack.pytorch.runtime.blocks.rerun import Rerun
+from haversack.pytorch.runtime.blocks.state import differs
+
+CHANGES_TENSORS = "it changes an input, a weight or a large buffer in place"
+# Of a result's norm. Kernels that sum in no fixed order differ by less, even in 16 bits.
+_MOST_DRIFT = 0.02
+
+
+class Vetting:
+    """Made before that call."""
+
+    def __init__(self, rerun: Rerun) -> None:
+        self._rerun, self._collectives = rerun, modules.collectives_so_far()
+        # A change through `.data` leaves the version as it is.
+        self._sums = _sums(rerun.state.tensors)
+
+    def objection(self, results: Any, with_trial: bool) -> str | None:
+        rerun = self._rerun
+        if modules.collectives_so_far() != self._collectives:
+            return "it communicates with other ranks"
+        if rerun.hooks and rerun.hooks.move_weights:
+            return "its parts are sharded one by one"
+        if rerun.state.reads_an_iterator:
+            return "it may draw from an iterator"
+        if any(map(differs, self._sums, _sums(rerun.state.tensors))):
+            return CHANGES_TENSORS
+        return self._try(tensors_in(results)) if with_trial else None
+
+    def _try(self, first: list[Tensor]) -> str | None:
+        try:
+            results, saves_the_same = self._rerun.trial_run()
+        except torch.OutOfMemoryError:
+            return None  # Then it certainly cannot be kept.
+        except Exception as error:
+            return f"a second run fails with {brief(error)}"
+        second = tensors_in(results)
+        is_same = len(first) == len(second) and all(map(_is_close, first, second))
+        return None if saves_the_same and is_same else "a second run gives other results"
+
+
+def _sums(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """One tensor for each device and type, so that each is waited for only once."""
+    sums: dict[object, list[Tensor]] = {}
+    with torch.no_grad():
+        for tensor in tensors:
+            if runtime.is_ordinary(plain := tensor.data) and _can_sum(plain):
+                sums.setdefault((plain.device, plain.dtype), []).append(plain.sum())
+        return [torch.stack(each) for each in sums.values()]
+
+
+def _can_sum(tensor: Tensor) -> bool:
+    """Not one of 8 bits, which would be widened first, nor one that FSDP has freed."""
+    is_there = bool(runtime.storages_of(tensor, tensor.device))
+    return is_there and tensor.is_floating_point() and tensor.element_size() > 1
+
+
+def _is_close(one: Tensor, other: Tensor) -> bool:
+    if not (runtime.is_ordinary(one) and _can_sum(one)):
+        return True
+    with torch.no_grad():
+        return one.shape == other.shape and not one.dist(other) > _MOST_DRIFT * one.norm()

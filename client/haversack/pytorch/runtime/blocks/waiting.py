@@ -1,0 +1,63 @@
+"""Tells a tracker when the backward pass of a block's call begins and ends."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from haversack.pytorch.compat import runtime
+from haversack.step.tracker import RunningCall, Tracker
+
+
+class Waiting:
+    """A call between its passes."""
+
+    def __init__(
+        self, tracker: Tracker, call: RunningCall, before: Sequence[Any], nodes: Sequence[Any]
+    ) -> None:
+        """`before` are autograd's nodes for its inputs, and `nodes` those for its results."""
+        hook = _Hook(tracker, call, before)
+        for node in nodes:
+            node.register_prehook(hook.begin)
+        # Only those nodes hold the hook, so it lives as long as the call's graph.
+        self._hook = weakref.ref(hook, runtime.untraced(lambda _: tracker.call_dropped(call)))
+
+    def is_held(self) -> bool:
+        return self._hook() is not None
+
+    def spill(self) -> bool:
+        """What a block saves is spread over nodes that are not its own to change."""
+        return False
+
+
+def nodes_of(tensors: Sequence[Tensor]) -> list[Any]:
+    return [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
+
+
+class _Hook:
+    def __init__(self, tracker: Tracker, call: RunningCall, before: Sequence[Any]) -> None:
+        self._tracker, self._call, self._before = tracker, call, before
+        self._handles: list[Any] = []
+
+    @runtime.untraced
+    def begin(self, _gradients: object) -> None:
+        if torch.compiler.is_compiling() or self._call.backward is not None:
+            return
+        self._tracker.backward_begins(self._call, keeps_graph := runtime.keeps_graph())
+        if self._tracker.is_measuring and not keeps_graph:
+            self._handles = [node.register_prehook(self._end) for node in self._before]
+            runtime.after_backward(self._unhook)
+
+    @runtime.untraced
+    def _end(self, _gradients: object = None) -> None:
+        self._tracker.backward_ends(self._call)
+
+    @runtime.untraced
+    def _unhook(self) -> None:
+        self._end()
+        while self._handles:
+            self._handles.pop().remove()

@@ -1,0 +1,254 @@
+"""Which modules are blocks, which are left alone, and what becomes of the script's checkpoints."""
+
+import functools
+import itertools
+import time
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
+
+import haversack
+from haversack.pytorch.runtime.blocks.structure import blocks_of
+from tests.pytorch.blocks.loops import (
+    AMPLE,
+    NO_ROOM,
+    WIDTH,
+    Block,
+    Model,
+    batch,
+    outcome,
+    same_as_plain,
+    train,
+)
+
+SMALL = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16, "vocab_size": 20}
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "kind", "count"),
+    [
+        ("Llama", {"num_hidden_layers": 2, **SMALL}, "LlamaDecoderLayer", 2),
+        ("SwitchTransformers", {"d_model": 16, "d_ff": 16}, "SwitchTransformersBlock", 24),
+        ("Swin", {"embed_dim": 6}, "SwinLayer", 12),
+        ("ResNet", {"hidden_sizes": [8, 16, 32, 64]}, "ResNetBottleNeckLayer", 16),
+    ],
+)
+def test_blocks_are_found_from_the_structure(family, shape, kind, count):
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(
+            getattr(transformers, f"{family}Config")(**shape)
+        )
+    assert [type(each.module).__name__ for each in blocks_of(model)].count(kind) == count
+
+
+def changes_a_weight_unseen(block, hidden):
+    block.down.weight.data.mul_(0.9)
+    return hidden
+
+
+def changes_a_large_buffer(block, hidden):
+    block.queue.add_(1)
+    return hidden * block.queue[0]
+
+
+def reads_an_iterator(block, hidden):
+    return hidden * next(block.ticks)
+
+
+@pytest.mark.parametrize(
+    ("inside", "reason"),
+    [
+        (changes_a_weight_unseen, "changes an input, a weight or a large buffer"),
+        (changes_a_large_buffer, "changes an input, a weight or a large buffer"),
+        (reads_an_iterator, "may draw from an iterator"),
+    ],
+)
+def test_a_block_that_cannot_run_twice_is_left_alone(caplog, inside, reason):
+    def job():
+        model = Model()
+        odd = model.blocks[0]
+        odd.inside, odd.ticks = inside, inside is reads_an_iterator and itertools.count(1)
+        odd.register_buffer("queue", torch.ones(1 << 17))
+        return train(model)
+
+    assert same_as_plain(job) > 0.5
+    assert f"block Model.blocks.0 is never checkpointed, because it {reason}" in caplog.text
+
+
+def test_so_is_one_whose_second_run_differs(caplog):
+    def unrepeatable(_, hidden):
+        return hidden * torch.randn(hidden.shape, generator=torch.Generator().manual_seed(time.time_ns())) * 9
+
+    assert outcome(lambda: train(Model(lambda: Block(unrepeatable))), NO_ROOM)[1].recomputed_share
+    assert caplog.text.count("because a second run gives other results") == 3
+
+
+def test_a_block_that_changes_its_input_is_left_alone(caplog):
+    def block():
+        return nn.Sequential(nn.ReLU(inplace=True), nn.Linear(WIDTH, WIDTH))
+
+    same_as_plain(lambda: train(Model(block)))
+    assert caplog.text.count("is never checkpointed") == 3
+
+
+def runs_of_last_step(wrap, memory, make=Block, **settings):
+    """How often a block's first layer ran, with gradients that are those of the plain script."""
+    counts = []
+
+    def job():
+        model = Model(make)
+        for block in model.blocks:
+            block.up.register_forward_hook(lambda *_: counts.append(1))
+
+        def loss():
+            counts.clear()
+            x = model.stem(batch())
+            for block in model.blocks:
+                x = wrap(block, x)
+            return x.square().mean()
+
+        return train(model, loss, steps=5)
+
+    same_as_plain(job, memory, **settings)
+    return len(counts) // 3
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize(
+    ("memory", "keeps", "runs"), [(AMPLE, False, 1), (NO_ROOM, False, 2), (AMPLE, True, 2)]
+)
+def test_the_scripts_checkpoints_are_undone_where_there_is_room(is_reentrant, memory, keeps, runs):
+    wrap = functools.partial(checkpoint, use_reentrant=is_reentrant)
+    assert runs_of_last_step(wrap, memory, keep_checkpoints=keeps) == runs
+
+
+def test_so_are_those_inside_a_block():
+    class Checkpointing(Block):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False)
+
+    assert runs_of_last_step(lambda block, x: block(x), AMPLE, Checkpointing) == 1
+
+
+def test_a_selective_checkpoint_stays():
+    policy = functools.partial(
+        create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.MUST_RECOMPUTE
+    )
+    wrap = functools.partial(checkpoint, use_reentrant=False, context_fn=policy)
+    assert runs_of_last_step(wrap, AMPLE) == 2
+
+
+def test_one_whose_batch_norm_moves_twice_stays():
+    def make():
+        block = Block(lambda block, hidden: block.norm(hidden))
+        block.norm = nn.BatchNorm1d(8 * WIDTH)
+        return block
+
+    assert runs_of_last_step(functools.partial(checkpoint, use_reentrant=False), AMPLE, make) == 2
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_a_reentrant_one_with_no_gradient_to_its_input_still_gives_its_weights_none():
+    def job():
+        model = Model()
+        return train(
+            model, lambda: model(checkpoint(model.blocks[0].forward, batch(), use_reentrant=True)).sum()
+        )
+
+    same_as_plain(job, AMPLE)
+
+
+@pytest.mark.parametrize(("memory", "share"), [(AMPLE, 0), (NO_ROOM, 1)])
+def test_a_checkpoint_around_a_graph(memory, share):
+    def job():
+        model = Model()
+        blocks = [torch.compile(block, backend="aot_eager") for block in model.blocks]
+
+        def loss():
+            x = model.stem(batch())
+            for block in blocks:
+                x = checkpoint(block, x, use_reentrant=False)
+            return x.square().mean()
+
+        torch.compiler.reset()
+        return train(model, loss)
+
+    assert same_as_plain(job, memory) == share
+
+
+@pytest.mark.parametrize(
+    ("tag", "keeps", "recomputes"),
+    [("PREFER_RECOMPUTE", False, False), ("PREFER_RECOMPUTE", True, True), ("MUST_RECOMPUTE", False, True)],
+)
+def test_checkpoints_inside_a_graph(tag, keeps, recomputes):
+    policy = functools.partial(
+        create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy[tag]
+    )
+
+    def job():
+        model = Model()
+
+        @torch.compile(backend="aot_eager", fullgraph=True)
+        def loss(x):
+            for block in model.blocks:
+                x = checkpoint(block, x, use_reentrant=False, context_fn=policy)
+            return x.square().mean()
+
+        torch.compiler.reset()
+        return train(model, lambda: loss(batch()))
+
+    assert (same_as_plain(job, AMPLE, 1e-6, keep_checkpoints=keeps) > 0.2) == recomputes
+
+
+def test_compiled_and_uncompiled_blocks_mix():
+    def job():
+        torch.compiler.reset()
+        model = Model(depth=4)
+        for block in model.blocks[::2]:
+            block.compile(backend="aot_eager")
+        return train(model)
+
+    assert same_as_plain(job, tolerance=1e-6) > 0.5
+
+
+def test_dynamo_compiles_a_model_once_as_without_haversack():
+    config = transformers.LlamaConfig(num_hidden_layers=3, use_cache=False, **SMALL)
+
+    def job():
+        model, tokens = transformers.LlamaForCausalLM(config), torch.randint(20, (2, 8))
+        compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            train(model, lambda: compiled(tokens, labels=tokens).loss, steps=1)
+            train(model, lambda: compiled(tokens, labels=tokens).loss, steps=1)
+
+    assert outcome(job, AMPLE)[1].recomputed_share == 0
+
+
+def test_closing_gives_pytorch_its_own_calls_back():
+    call, model = nn.Module.__call__, Model()
+    before = [dict(vars(module)) for module in model.modules()]
+    outcome(lambda: train(model), AMPLE)
+    assert nn.Module.__call__ is call
+    assert [vars(module) for module in model.modules()] == before
+
+
+def test_a_model_that_cannot_be_compiled_goes_on_with_blocks(monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("no compiler here")
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", fail)
+    expected = outcome(lambda: train(Model()))[0][0]
+    torch.manual_seed(0)
+    with (
+        haversack.register(memory=AMPLE, compile=True) as registration,
+        pytest.warns(haversack.HaversackWarning, match="goes on with its blocks.*no compiler here"),
+    ):
+        torch.testing.assert_close(train(Model()), expected)
+    assert registration.step.settled
