@@ -45,7 +45,9 @@ class Run:
         return self
 
 
-def start(cache, offered_mib, *arguments, flags=("--memory=auto",), triton=False, env=None):
+def start(
+    cache, offered_mib, *arguments, flags=("--memory=auto",), triton=False, env=None, launcher=()
+):
     """On a null device that offers its allocator so much or, with None, on the real one.
 
     With no `flags`, it runs without Haversack.
@@ -54,9 +56,9 @@ def start(cache, offered_mib, *arguments, flags=("--memory=auto",), triton=False
     if offered_mib is not None:
         variables |= nullgpu.variables(int(offered_mib) + nullgpu.CONTEXT_MIB)
         variables |= {"NULLGPU_QUICK": "" if triton else "1"}
-    launcher = ["-m", "haversack", "run", *flags] if flags else []
+    command = ["-m", "haversack", "run", *flags] if flags else []
     return subprocess.Popen(
-        [sys.executable, *launcher, *map(str, arguments)],
+        [sys.executable, *launcher, *command, *map(str, arguments)],
         env=os.environ | variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -1,4 +1,7 @@
-"""The two options of an uncompiled block, from what it was seen to save.
+"""The options of an uncompiled block, from what it was seen to save.
+
+It runs as written, or checkpointed, or with only the first part of it checkpointed. The last kind
+takes up the room that is too small for a whole block.
 
 A checkpointed call shows what the block would hold as written. Calls of several sizes show how each
 saved tensor grows. At a size that those do not explain, the block is checkpointed, and so measured.
@@ -11,16 +14,19 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from haversack.step.profile import (
     AS_WRITTEN,
     CHECKPOINTED,
     CallMemory,
+    CompileRequest,
     GraphProfile,
     Growth,
     PlanOption,
     Size,
 )
+from haversack_solver.columns import Column
 
 # Of one dim, in a tensor's size. The first is preferred where several explain the same.
 _POWERS = 1, 0, 2
@@ -28,6 +34,10 @@ _MOST_VARYING_DIMS = 5
 # What was measured is trusted up to this multiple of the largest size.
 _MOST_EXTRAPOLATION = 1.5
 _MOST_SAMPLES = 16
+# The partial options, each with the share of the bytes that it lets go of.
+_PARTS = {CompileRequest(CallMemory(0, n, 0)): n / 4 for n in (3, 2, 1)}
+# Of a whole second run: what any costs, however short. So whole blocks are preferred to parts.
+_FIXED_COST = 0.1
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,8 @@ class Sample:
     size: Size
     saved: tuple[int, ...] = ()
     """The bytes of each tensor that only the block as written holds."""
+    places: tuple[float, ...] = ()
+    """Where each is last saved, as a share of all that the block saves."""
     copied: int = 0
     """Those that only the checkpoint holds."""
     flops: int = 1
@@ -46,6 +58,8 @@ class BlockFigures:
         self._name = name
         self._samples: dict[tuple[int, ...], Sample] = {}
         self._explained: dict[Size, bool] = {}
+        self.shares: dict[CompileRequest | None, float] = {CHECKPOINTED: 1.0}
+        """Per option that runs again: the share of its saved tensors that it lets go of."""
 
     def explains(self, size: Size) -> bool:
         if size not in self._explained:
@@ -67,19 +81,27 @@ class BlockFigures:
         """`size` stands in until there is a sample."""
         base = max(self._samples.values(), key=lambda s: s.size.extent, default=Sample(size))
         ones = (1,) * len(base.size.dims)
-        classes = {ones: 0} | self._classes(base)
-        saved = tuple(classes.values())
-        copied = tuple(base.copied * (powers == ones) for powers in classes)
-        both = tuple(map(sum, zip(saved, copied, strict=True)))
+        powers, sizes = self._powers(base)
+        classes = tuple(dict.fromkeys([ones, *powers]))
+        copied = np.array([base.copied * (each == ones) for each in classes])
 
-        def option(rows: list[tuple[int, ...]], is_rerun: bool) -> PlanOption:
-            growth = Growth(base.size.dims, tuple(classes), *((row,) for row in rows))
-            price = base.cost * is_rerun, base.flops * is_rerun
-            request = CHECKPOINTED if is_rerun else AS_WRITTEN
+        def by_class(is_counted: NDArray[np.bool_]) -> Column:
+            rows = np.array([[own == each for own in powers] for each in classes], np.int64)
+            return np.array(rows @ (sizes * is_counted))
+
+        def option(request: CompileRequest, share: float) -> PlanOption:
+            places, copy = np.array(base.places), copied * (request != AS_WRITTEN)
+            whole, kept = by_class(places > 0), by_class(places > share)
+            rows = [tuple(row.tolist()) for row in (whole, kept + copy, whole + copy)]
+            again = 1 if share == 1 else 1 - int(kept.sum()) / max(int(whole.sum()), 1)
+            cost = math.ceil(base.cost * (_FIXED_COST + (1 - _FIXED_COST) * again))
+            price = (0, 0) if request == AS_WRITTEN else (cost, round(base.flops * again))
+            growth = Growth(base.size.dims, classes, *((row,) for row in rows))
             held = CallMemory(*map(sum, rows))
             return PlanOption(held, base.size.extent, *price, request, growth=growth)
 
-        options = [option([saved, copied, both], True), option([saved] * 3, False)]
+        self.shares |= {request: _place_of(base, part) for request, part in _PARTS.items()}
+        options = [*itertools.starmap(option, self.shares.items()), option(AS_WRITTEN, 0)]
         return GraphProfile(self._name, 0, options, base.flops, base.size.extent)
 
     def _explains(self, size: Size) -> bool:
@@ -91,11 +113,11 @@ class BlockFigures:
         ranks = [np.linalg.matrix_rank(each, tol=1e-9) for each in (steps, steps[:-1])]
         return bool(ranks[0] == ranks[1])
 
-    def _classes(self, base: Sample) -> dict[tuple[int, ...], int]:
-        """The bytes of `base` by their powers of the dims, raised until no sample has more."""
+    def _powers(self, base: Sample) -> tuple[list[tuple[int, ...]], Column]:
+        """Those of each tensor's dims, and its bytes, raised until no sample has more."""
         samples = list(self._samples.values())
         if not sum(base.saved):
-            return {}
+            return [], np.zeros(0, np.int64)
         steps = np.log([each.size.dims for each in samples]) - np.log(base.size.dims)
         varies = [bool(column.any()) for column in steps.T]
         choices = [_POWERS if each else _POWERS[:1] for each in varies]
@@ -110,7 +132,15 @@ class BlockFigures:
             chosen = np.abs(seen[:, None] - expected).sum(axis=2).round(6).argmin(axis=1)
         totals = np.array(base.saved) @ np.exp(expected[chosen])
         margin = float(max([sum(each.saved) for each in samples] / totals))
-        classes: dict[tuple[int, ...], int] = {}
-        for powers, size in zip(map(tuple, candidates[chosen].tolist()), base.saved, strict=True):
-            classes[powers] = classes.get(powers, 0) + round(size * margin)
-        return classes
+        sizes = np.rint(np.multiply(base.saved, margin)).astype(np.int64)
+        return list(map(tuple, candidates[chosen].tolist())), sizes
+
+
+def _place_of(sample: Sample, part: float) -> float:
+    """The one up to which the tensors come nearest to this part of all the bytes."""
+
+    def miss(place: float) -> float:
+        pairs = zip(sample.saved, sample.places, strict=True)
+        return abs(sum(size for size, own in pairs if own <= place) - part * sum(sample.saved))
+
+    return min(sample.places, key=miss, default=1)

@@ -36,7 +36,7 @@ class _Microbatch:
     strays: bool = False
     """Whether it has left its assignment. All further calls then get their leanest plans."""
     is_typical: bool = True
-    """False if a library may have tried its algorithms in it."""
+    """False if a library may have tried its algorithms in it, or if its calls will not recur."""
     has_lowered: bool = False
 
 
@@ -99,6 +99,11 @@ class Controller(Generic[GraphT]):
         if call is not None:
             call.option = figures.option_for(call.option.request)
             call.held = figures.held(call.option, call.size)
+
+    def disregard_microbatch(self) -> None:
+        """The next ones will make other calls."""
+        if self._microbatch is not None:
+            self._microbatch.is_typical = False
 
     def check_early(self, option: PlanOption, held: Inventory) -> None:
         """Before the job's first graph runs."""

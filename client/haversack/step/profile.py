@@ -60,7 +60,7 @@ class CompileRequest:
 
 CHECKPOINTED = CompileRequest(CallMemory(0, 0, 0), (), 1)
 AS_WRITTEN = CompileRequest(CallMemory(0, 0, 1), (), 0)
-"""These stand for the two options of an uncompiled block."""
+"""These stand for the two main options of an uncompiled block."""
 AMPLE = CompileRequest(CallMemory(0, 0, 1 << 47), (), 1)
 """For PyTorch's own plan."""
 

@@ -76,8 +76,9 @@ def _register(job: dict[str, Any]) -> None:
         _append(job, {"name": graph.name, "reason": reason, "file": str(graph.recording or "")})
 
     registration.observers.append(note)
-    registration.register(**job["settings"])
+    registered = registration.register(**job["settings"])
     _append(job, {})
+    atexit.register(lambda: _append(job, {"step": True} if registered.step else {}))
 
 
 def _append(job: dict[str, Any], entry: dict[str, Any]) -> None:
@@ -97,9 +98,11 @@ def _sum_up(job: dict[str, Any]) -> None:
         notes.unlink()
     except (OSError, ValueError):  # A job can outlast its temporary files.
         return
-    graphs = [entry for entry in entries if entry]
-    if not graphs:
+    graphs = [entry for entry in entries if "name" in entry]
+    if not (any(entries) or job["settings"]["memory"]):
         _say(f"no graph was planned: {_why_none(loaded_compiler=bool(entries))}")
+    elif not any(entries):
+        _say("nothing was planned: no compiled graph, and no model made of blocks, was trained")
     for reason, count in Counter(graph["reason"] for graph in graphs).items():
         names = list(dict.fromkeys(graph["name"] for graph in graphs if graph["reason"] == reason))
         listed = ", ".join(names[:_MOST_NAMES] + ["..."] * (len(names) > _MOST_NAMES))

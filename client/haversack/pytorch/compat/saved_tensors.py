@@ -1,9 +1,10 @@
-"""Changes what a compiled call has saved for its backward pass, after the fact."""
+"""Finds and changes what has been saved for a backward pass, after the fact."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -25,6 +26,26 @@ def move_to_host(node: Any) -> bool:
             copy.users += 1
             saved.register_hooks(functools.partial(_layout, copy), _on_device)
     return bool(on_host)
+
+
+def saved_behind(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """What the graphs of these have saved. Much of it has no object in Python."""
+    pending, seen = [each.grad_fn for each in tensors], set()
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        pending += [each for each, _ in node.next_functions]
+        for name in _saved_names(type(node)):
+            with contextlib.suppress(RuntimeError):  # A backward pass has freed it.
+                saved = getattr(node, name)
+                found = (each.data for each in (saved if isinstance(saved, tuple) else [saved]))
+                yield from (each for each in found if isinstance(each, Tensor))
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def has_donated_buffers(node: Any) -> bool:

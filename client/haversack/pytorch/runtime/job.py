@@ -106,6 +106,10 @@ class Job:
         self._controller.set_figures(graph, graph.figures.profile(call.size), call)
         self._meter.expect_planning()
 
+    def block_left(self) -> None:
+        if self._controller:
+            self._controller.disregard_microbatch()
+
     def _follows(self, graph: BlockGraph) -> bool:
         return graph.device == self._device and self._follows_call()
 

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from haversack.pytorch.compat import nodes, runtime
+from haversack.pytorch.compat import nodes, runtime, saved_tensors
 from haversack.step.interfaces import Inventory
 
 
 @dataclass(frozen=True)
 class LiveTensors:
     inventory: Inventory
-    """Live are the tensors that Python can reach, their gradients, and DDP's buckets."""
+    """Live are the tensors that Python can reach, their gradients and graphs, and DDP's buckets."""
     has_optimizer: bool
     trained: list[weakref.ref[Tensor]]
     """The first and the last of the weights that take a gradient."""
@@ -45,8 +45,10 @@ class LiveTensors:
             for each in found
             if isinstance(each, kinds[2]) and not (each.gradient_as_bucket_view and gradients)
         )
+        # An accelerator has a count of its own.
+        saved = saved_tensors.saved_behind(tensors if device.type == "cpu" else ())
         inventory = Inventory(
-            _bytes([*tensors, *gradients], device) + buckets,
+            _bytes([*tensors, *gradients, *saved], device) + buckets,
             _bytes(model, device) + buckets,
             sum(weight.numel() for weight in weights),
             _bytes((each for each in _trained(weights) if each.grad is None), device),

@@ -1,4 +1,4 @@
-"""Uncompiled blocks as calls with two options: as written, or checkpointed.
+"""Uncompiled blocks as calls with options: as written, or checkpointed in whole or in part.
 
     structure     which of a model's modules are blocks
     intercept     how their calls, and the script's own checkpoints, come here

@@ -53,7 +53,9 @@ def private_copy(tensor: Tensor) -> Tensor:
     return values.requires_grad_(tensor.requires_grad)
 
 
-def _copied(change: Callable[[Tensor], Tensor], copies: dict[int, Any], depth: int, old: Any) -> Any:
+def _copied(
+    change: Callable[[Tensor], Tensor], copies: dict[int, Any], depth: int, old: Any
+) -> Any:
     """No closure, which would refer to itself and hold the tensors until a garbage collection."""
     if id(old) not in copies:
         copies[id(old)] = old  # For a member that leads back to it.

@@ -55,6 +55,8 @@ class Freed(NamedTuple):
 
     storages: tuple[int, ...]
     """The bytes of each, in the order in which they were saved."""
+    places: tuple[float, ...]
+    """The share of the saved tensors that must be let go of to free each."""
     copied: frozenset[int]
     """The ids of the arguments that are held as copies."""
 
@@ -95,6 +97,8 @@ class Rerun:
         self._ambient, self._context = Ambient(device, own_generators), contextvars.copy_context()
         self._slots: list[weakref.ref[_Slot]] = []
         self._layouts: list[object] = []
+        self._dropped = 0
+        """How many of the first slots are let go of. The second run ends after them."""
         self._arguments: Any = None
         self._watched: list[tuple[Tensor, int]] = []
         """What the second run reads, each with its version."""
@@ -134,13 +138,14 @@ class Rerun:
         for name in ("state", "hooks", "_function", "_arguments", "_watched", "_context"):
             delattr(self, name)
 
-    def let_go(self, args: Any, kwargs: Any, results: Any) -> Freed:
-        slots = [slot for reference in self._slots if (slot := reference())]
+    def let_go(self, share: float, args: Any, kwargs: Any, results: Any) -> Freed:
+        """Of that share of the saved tensors, from the first."""
         saved = {
-            id(storage): (weakref.ref(storage), storage.nbytes())
-            for slot in slots
-            for storage in self._storages(slot.tensor)
+            id(storage): (weakref.ref(storage), storage.nbytes(), number / len(self._slots))
+            for number, reference in enumerate(self._slots, 1)
+            for storage in self._storages(getattr(reference(), "tensor", None))
         }
+        self._dropped = round(share * len(self._slots))
         self._drop()
         self._saved_anyway = {
             id(tensor) for tensor, _ in self._watched if self._is_among(tensor, saved)
@@ -150,12 +155,13 @@ class Rerun:
         passes_on = any(self._is_among(tensor, saved) for tensor in given)
         returned = [] if passes_on else arguments.tensors_in(results)
         held = {id(storage) for tensor in returned for storage in self._storages(tensor)}
-        freed = tuple(size for key, (ref, size) in saved.items() if key in held or ref() is None)
+        gone = [rest for key, (ref, *rest) in saved.items() if key in held or ref() is None]
+        freed = tuple(int(size) for size, _ in gone), tuple(place for _, place in gone)
         if self.hooks is None:
             self._saved_anyway = {id(tensor) for tensor, _ in self._watched}
-            return Freed(freed, frozenset())
+            return Freed(*freed, frozenset())
         self.state.let_go_of_graphs()
-        return Freed(freed, self._copy_inputs(given))
+        return Freed(*freed, self._copy_inputs(given))
 
     def before_change(self, weights: set[int]) -> None:
         """An optimizer is about to step. Under autocast, a backward pass may still follow."""
@@ -205,7 +211,7 @@ class Rerun:
         return slot.tensor
 
     def _drop(self) -> None:
-        for reference in self._slots:
+        for reference in self._slots[: self._dropped]:
             if slot := reference():
                 slot.tensor = None
 
@@ -214,7 +220,7 @@ class Rerun:
             if id(tensor) in self._saved_anyway:
                 raise RuntimeError(f"{_MODIFIED}: a tensor of shape {list(tensor.shape)}")
             self._on_trouble("a tensor that it reads was changed before its backward pass")
-        slots = [reference() for reference in self._slots]
+        slots = [reference() for reference in self._slots[: self._dropped]]
         while slots and slots[-1] is None:
             slots.pop()
         pending = list(zip(slots, self._layouts, strict=False))[::-1]

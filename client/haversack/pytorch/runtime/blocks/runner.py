@@ -23,7 +23,7 @@ from haversack.pytorch.runtime.blocks.vetting import CHANGES_TENSORS, Vetting
 from haversack.pytorch.runtime.blocks.waiting import Waiting, nodes_of
 from haversack.pytorch.runtime.blocks.whole_model import WholeModels
 from haversack.settings import Settings
-from haversack.step.profile import CHECKPOINTED
+from haversack.step.profile import AS_WRITTEN
 from haversack.step.tracker import RunningCall, Tracker
 
 
@@ -38,6 +38,9 @@ class Host(Protocol):
         """None if the call is not to be followed."""
 
     def block_measured(self, graph: BlockGraph, call: RunningCall) -> None: ...
+
+    def block_left(self) -> None:
+        """A block that was followed in this microbatch no longer will be."""
 
 
 class _Call(NamedTuple):
@@ -124,7 +127,7 @@ class Blocks:
         tracker, planned = begun
         before, since, self._running = nodes_of(inputs[:1]), runtime.next_node_number(), call.site
         with in_block():
-            if planned.option.request == CHECKPOINTED:
+            if planned.option.request != AS_WRITTEN:
                 results = self._checkpointed(call, graph, planned, inputs[0])
             else:
                 results = call.function(*call.args, **call.kwargs)
@@ -133,6 +136,8 @@ class Blocks:
                     call.site.is_scripts or self._keeps_checkpoints
                 ):
                     call.site.is_left_alone = True
+        if call.site.is_left_alone:
+            self._host.block_left()
         nodes = [n for n in nodes_of(tensors_in(results)) if runtime.is_node_since(n, since)]
         tracker.forward_ends(planned, Waiting(tracker, planned, before, nodes) if nodes else None)
         return results
@@ -183,11 +188,15 @@ class Blocks:
                 site.leave_alone(objection)
                 rerun.keep()
                 return results
-            freed = rerun.let_go(call.args, call.kwargs, results)
+            share = graph.figures.shares[planned.option.request]
+            freed = rerun.let_go(share, call.args, call.kwargs, results)
             self._waiting.add(rerun)
-            copied = main.numel() * main.element_size() * (id(main) in freed.copied)
+            main_bytes = main.numel() * main.element_size()
+            copied = main_bytes * (id(main) in freed.copied)
+            if site.has_checkpoints and not site.is_scripts and sum(freed.storages) <= main_bytes:
+                site.is_left_alone = True  # The script's checkpoints inside it cover all of it.
             is_news = is_new or not graph.figures.explains(planned.size)
-            if is_news and graph.figures.add(graph.sample(planned.size, freed.storages, copied)):
+            if is_news and graph.figures.add(graph.sample(planned.size, freed, copied)):
                 self._host.block_measured(graph, planned)
         return results
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from haversack.pytorch.analysis.prices import Prices
 from haversack.pytorch.compat import modules
 from haversack.pytorch.report import log
+from haversack.pytorch.runtime.blocks.rerun import Freed
 from haversack.step.blocks import BlockFigures, Sample
 from haversack.step.profile import CHECKPOINTED, CompileRequest, Size
 
@@ -43,22 +44,21 @@ class BlockGraph:
         return max(self._item_bytes * (math.prod(own) + per_length * sum(others)), 2)
 
     def compile(self, request: CompileRequest, apart: object) -> None:
-        """It has both its options from the start."""
+        """It has all its options from the start."""
 
     def usable(self, request: CompileRequest, sizes: tuple[int, ...]) -> CompileRequest:
         is_known = not self.needs_measuring and self.figures.explains(self.size(sizes))
         return request if is_known else CHECKPOINTED
 
-    def sample(self, size: Size, saved: tuple[int, ...], copied: int) -> Sample:
+    def sample(self, size: Size, freed: Freed, copied: int) -> Sample:
         """Its cost is an estimate, which takes each weight to be multiplied with each row."""
         own = size.dims[: self._rank] or (1,)
         rows = math.prod(own) // own[1 if self._is_convolution else -1]
         flops, prices = max(2 * self.weights * rows, 1), Prices.on(self.device)
         width = 2 if torch.is_autocast_enabled(self.device.type) else self._item_bytes
         arithmetic = prices.of_flops(flops, width, self._is_convolution)
-        return Sample(
-            size, saved, copied, flops, arithmetic + prices.of_bytes(_TRAFFIC * sum(saved))
-        )
+        cost = arithmetic + prices.of_bytes(_TRAFFIC * sum(freed.storages))
+        return Sample(size, freed.storages, freed.places, copied, flops, max(cost, 1))
 
 
 class Site:

@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from haversack.pytorch.compat import modules, runtime
@@ -60,7 +61,9 @@ class State:
         self.reads_an_iterator = False
         """It could not be put back."""
         for depth in range(_MOST_DEPTH):
-            self.reads_an_iterator |= depth <= _OWN_DEPTH and any(map(_is_iterator, {*map(type, pending)}))
+            self.reads_an_iterator |= depth <= _OWN_DEPTH and any(
+                map(_is_iterator, {*map(type, pending)})
+            )
             pending = [v for each in pending if type(each) not in _ATOMS for v in self._enter(each)]
         self._copies = [each.clone() for each in self._small]
 
@@ -79,7 +82,7 @@ class State:
         )
         small = set(map(id, self._small))
         is_replaced = any(a is not b and id(a) in small for each in pairs for a, b in each)
-        return is_replaced or any(map(differs, self._small, self._copies))
+        return is_replaced or any_of(map(differences, self._small, self._copies))
 
     def let_go_of_graphs(self) -> None:
         """A result that a module has kept would otherwise chain each step's graph to the last."""
@@ -172,8 +175,18 @@ class State:
         return [*values, *self._keep(code.__closure__ or (), _read_cells, _write_cells)]
 
 
-def differs(one: Tensor, other: Tensor) -> bool:
-    return bool(((one != other) & (one == one)).any())
+def differences(one: Tensor, other: Tensor) -> Tensor:
+    return (one != other) & (one == one)
+
+
+def any_of(masks: Iterable[Tensor]) -> bool:
+    """It waits once for each device."""
+    flags: dict[torch.device, Tensor] = {}
+    for mask in masks:
+        if mask.device not in flags:
+            flags[mask.device] = torch.tensor(False, device=mask.device)
+        flags[mask.device].logical_or_(mask.any())
+    return any(flags.values())
 
 
 def is_scripts_object(value: Any) -> bool:

@@ -12,7 +12,7 @@ from haversack.errors import brief
 from haversack.pytorch.compat import modules, runtime
 from haversack.pytorch.runtime.blocks.arguments import tensors_in
 from haversack.pytorch.runtime.blocks.rerun import Rerun
-from haversack.pytorch.runtime.blocks.state import differs
+from haversack.pytorch.runtime.blocks.state import any_of, differences
 
 CHANGES_TENSORS = "it changes an input, a weight or a large buffer in place"
 # Of a result's norm. Kernels that sum in no fixed order differ by less, even in 16 bits.
@@ -35,7 +35,7 @@ class Vetting:
             return "its parts are sharded one by one"
         if rerun.state.reads_an_iterator:
             return "it may draw from an iterator"
-        if any(map(differs, self._sums, _sums(rerun.state.tensors))):
+        if any_of(map(differences, self._sums, _sums(rerun.state.tensors))):
             return CHANGES_TENSORS
         return self._try(tensors_in(results)) if with_trial else None
 
@@ -47,28 +47,23 @@ class Vetting:
         except Exception as error:
             return f"a second run fails with {brief(error)}"
         second = tensors_in(results)
-        is_same = len(first) == len(second) and all(map(_is_close, first, second))
+        pairs = [(a, b) for a, b in zip(first, second, strict=False) if _can_sum(a)]
+        is_same = len(first) == len(second) and all(a.shape == b.shape for a, b in pairs)
+        with torch.no_grad():
+            is_same = is_same and not any_of(a.dist(b) > _MOST_DRIFT * a.norm() for a, b in pairs)
         return None if saves_the_same and is_same else "a second run gives other results"
 
 
 def _sums(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """One tensor for each device and type, so that each is waited for only once."""
     sums: dict[object, list[Tensor]] = {}
     with torch.no_grad():
         for tensor in tensors:
-            if runtime.is_ordinary(plain := tensor.data) and _can_sum(plain):
+            if _can_sum(plain := tensor.data):
                 sums.setdefault((plain.device, plain.dtype), []).append(plain.sum())
         return [torch.stack(each) for each in sums.values()]
 
 
 def _can_sum(tensor: Tensor) -> bool:
     """Not one of 8 bits, which would be widened first, nor one that FSDP has freed."""
-    is_there = bool(runtime.storages_of(tensor, tensor.device))
+    is_there = runtime.is_ordinary(tensor) and bool(runtime.storages_of(tensor, tensor.device))
     return is_there and tensor.is_floating_point() and tensor.element_size() > 1
-
-
-def _is_close(one: Tensor, other: Tensor) -> bool:
-    if not (runtime.is_ordinary(one) and _can_sum(one)):
-        return True
-    with torch.no_grad():
-        return one.shape == other.shape and not one.dist(other) > _MOST_DRIFT * one.norm()

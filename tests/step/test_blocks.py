@@ -1,0 +1,66 @@
+"""A block's options at other sizes, from what it saved at a few."""
+
+import math
+
+import pytest
+
+from haversack.step.blocks import BlockFigures, Sample
+from haversack.step.profile import AS_WRITTEN, CHECKPOINTED, Size
+
+WIDTH = 64
+
+
+def size(rows, length):
+    return Size(4 * rows * length * WIDTH, (rows, length, WIDTH))
+
+
+def attention(rows, length):
+    """Its activations, its scores, and a cast weight."""
+    saved = *[4 * rows * length * WIDTH] * 6, 32 * rows * length**2, 2 * WIDTH**2
+    places = tuple((number + 1) / len(saved) for number in range(len(saved)))
+    return Sample(size(rows, length), saved, places, copied=saved[0], flops=1000, cost=1000)
+
+
+def held(figures, request, at):
+    graph = figures.profile(at)
+    return graph.held(graph.option_for(request), at)
+
+
+def test_a_size_is_explained_only_by_samples_that_differ_in_the_same_way():
+    figures = BlockFigures("block")
+    assert not figures.explains(size(8, 64))
+    figures.add(attention(8, 64))
+    assert [figures.explains(size(8, length)) for length in (64, 48)] == [True, False]
+    figures.add(attention(8, 100))
+    explained = [figures.explains(size(*dims)) for dims in [(8, 48), (8, 140), (8, 200), (4, 64)]]
+    assert explained == [True, True, False, False]
+
+
+@pytest.mark.parametrize("dims", [(2, 20), (8, 140), (16, 64)])
+def test_each_tensor_grows_by_its_own_powers(dims):
+    figures = BlockFigures("block")
+    for seen in (8, 64), (8, 100), (5, 64):
+        figures.add(attention(*seen))
+    real = attention(*dims)
+    assert held(figures, AS_WRITTEN, real.size).saved == pytest.approx(sum(real.saved), abs=4)
+    assert held(figures, CHECKPOINTED, real.size).saved == pytest.approx(real.copied, abs=4)
+
+
+def test_tensors_that_follow_no_power_are_never_underestimated():
+    figures = BlockFigures("experts")
+    samples = [
+        Sample(size(8, n), (1000 * math.isqrt(n),) * count, (1,) * count)
+        for n, count in [(64, 3), (100, 4), (25, 5)]
+    ]
+    for sample in samples:
+        figures.add(sample)
+    assert all(held(figures, AS_WRITTEN, s.size).saved >= sum(s.saved) - 4 for s in samples)
+
+
+def test_partial_checkpoints_hold_more_and_cost_less():
+    figures = BlockFigures("block")
+    figures.add(attention(8, 4))
+    options = figures.profile(size(8, 4)).options
+    assert len({option.held.saved for option in options}) >= 4
+    assert [o.held.saved for o in options[:-1]] == sorted(o.held.saved for o in options[:-1])
+    assert [o.cost for o in options] == sorted((o.cost for o in options), reverse=True)
