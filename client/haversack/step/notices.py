@@ -20,7 +20,7 @@ class Cause(enum.Enum):
     NO_LOWER_PLAN = "no plan that was found holds less"
     EARLIER_GRAPH = f"the graph of a batch that had no backward pass was still alive{_NEXT_TIME}"
     RETAINED = f"a backward pass with retain_graph=True freed nothing{_NEXT_TIME}"
-    MORE_CALLS = f"it made more or larger calls of compiled code than earlier steps{_NEXT_TIME}"
+    MORE_CALLS = f"it made more or larger calls than earlier steps{_NEXT_TIME}"
     MORE_OUTSIDE = f"uncompiled code held more than in earlier steps{_NEXT_TIME}"
     NO_GRAPH_WAITS = (
         "of code outside the forward and backward passes, such as the optimizer, evaluation or "

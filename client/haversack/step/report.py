@@ -18,7 +18,7 @@ class StepReport:
     resident_bytes: int
     """Held when the step starts: weights, optimizer state and the like."""
     recomputed_share: float
-    """Of the flops of the compiled graphs' forward passes."""
+    """Of the flops of the forward passes of graphs and blocks."""
     settled: bool
     """Whether its plans stay as they are, for batches of its size."""
     fits: bool
@@ -59,13 +59,13 @@ class Parts(NamedTuple):
 _NAMES = (
     "weights and optimizer state",
     "other tensors that are kept between steps",
-    "gradients and uncompiled code",
-    "the compiled graphs",
+    "gradients and other uncompiled code",
+    "the activations of graphs and blocks",
 )
 _ADVICE = (
     "use a smaller optimizer or model, or shard them",
     "delete those other tensors, or move them off the device",
-    "compile the loss, use a fused optimizer, or use a smaller batch",
+    "compile the model with its loss (--compile), or use a fused optimizer or a smaller batch",
     "use a smaller batch, and accumulate gradients",
 )
 

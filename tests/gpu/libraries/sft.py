@@ -17,8 +17,6 @@ tokenizer = transformers.PreTrainedTokenizerFast(
     eos_token="<eos>",
 )
 rows = [row[: LENGTH - 8 * (n % 5)] for n, row in enumerate(tokens(48).tolist())]
-# The default loss takes its sizes from values on the device, and the null runtime has none.
-loss = {"loss_type": "nll"} if ON_GPU else {}
 with tempfile.TemporaryDirectory() as folder:
     trl.SFTTrainer(
         llama(),
@@ -27,7 +25,6 @@ with tempfile.TemporaryDirectory() as folder:
             num_train_epochs=1,
             use_cpu=not ON_GPU,
             torch_compile="--compile" in sys.argv,
-            **loss,
         ),
         train_dataset=datasets.Dataset.from_dict({"input_ids": rows}),
         processing_class=tokenizer,

@@ -43,6 +43,8 @@ class PendingCompile:
     request: CompileRequest
     donates: bool = True
     """Whether the backward pass may overwrite what was saved, which rules out `retain_graph`."""
+    job_holds_logits: bool = False
+    """Whether those that the graph returns beside its loss were seen to outlive `backward()`."""
     dims: dict[Any, int] = field(default_factory=dict)
     """The symbols that the graph's tensors grow with, and their values."""
     name: str = ""

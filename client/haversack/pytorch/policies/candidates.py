@@ -85,6 +85,8 @@ class RewrittenGraph:
         extra = max(description.work - whole.description.work, chunks) if whole else 0
         self.form = RewriteChoice(chunks, extra, chunking.repeated_flops, chunking.returned_bytes)
         self._lowered_by = 0, 0
+        self.prolonged_bytes = 0
+        """Of results that the job lets go of, and that this form holds for its backward pass."""
         self._forms: dict[int, RewrittenGraph | None] = {}
         self.check_failure: Exception | None = None
         self.chunking_failure: Exception | None = None
@@ -120,6 +122,7 @@ class RewrittenGraph:
         if tangents := self.description.tangents[:1]:
             edge = [*graph.outputs[graph.outputs < graph.forward_tensors], *tangents]
             room[turn] = max(saved - int(graph.sizes[edge].sum()), 0)
+        room[turn:] += self.prolonged_bytes
         return room + margin
 
     def kept_bytes(self, plan: Timeline) -> int:
@@ -130,13 +133,14 @@ class RewrittenGraph:
     def need(self, candidate: Candidate) -> int:
         """The lowest limit that it keeps to."""
         (forward, saved), checked = self._offsets, candidate.checked
-        if not (forward or saved):
+        if not (forward or saved or self.prolonged_bytes):
             return candidate.peak_bytes
         if checked is None or checked.is_partial:
             graph = self.description.graph.with_room(self.room(0))
             return simulate(graph, candidate.timeline.saved).peak_bytes
-        kept = self.kept_bytes(candidate.timeline) + saved
-        return max(checked.forward.peak_bytes + forward, kept, checked.backward.peak_bytes)
+        kept = self.kept_bytes(candidate.timeline) + self.prolonged_bytes + saved
+        backward = checked.backward.peak_bytes + self.prolonged_bytes
+        return max(checked.forward.peak_bytes + forward, kept, backward)
 
     @cached_property
     def default_timeline(self) -> Timeline:

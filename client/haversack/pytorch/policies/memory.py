@@ -39,6 +39,7 @@ class MemoryPolicy(PeakPolicy):
     ) -> None:
         super().__init__(partition, compilation, planner, settings)
         self._request, self._dims = pending.request, pending.dims
+        self._job_holds_logits = pending.job_holds_logits
         self._frontier: list[_Estimate] = []
 
     def figures(self) -> dict[str, Any] | None:
@@ -76,6 +77,8 @@ class MemoryPolicy(PeakPolicy):
     def _decide(self, candidates: RewrittenGraph) -> tuple[Candidate, int]:
         if not self._may_vary():
             return candidates.default, 0
+        if not self._job_holds_logits:  # A loss that is left whole saves them.
+            candidates.prolonged_bytes = self._first_cut.form.returned_bytes
         if not (repeats := self._request.repeats):
             return self._within(candidates, self._request.room)
         # Beyond the call that runs, and with a loss outside it for one more.
@@ -126,14 +129,16 @@ class MemoryPolicy(PeakPolicy):
 
     def _held(self, of: RewrittenGraph, plan: Timeline) -> CallMemory:
         turn, live = of.description.graph.forward_operations, plan.live_bytes
-        backward = max(max(live[turn:], default=0) - self._edge_bytes, 0)
-        return CallMemory(max(live[:turn], default=0), of.kept_bytes(plan), backward)
+        backward = max(max(live[turn:], default=0) - self._edge_bytes, 0) + of.prolonged_bytes
+        saved = of.kept_bytes(plan) + of.prolonged_bytes
+        return CallMemory(max(live[:turn], default=0), saved, backward)
 
     def _checked(self, chosen: Candidate) -> CallMemory:
         model = self._held(chosen.of, simulate(chosen.of.description.graph, chosen.timeline.saved))
         if chosen.checked is None or chosen.checked.is_partial:
             return model
         backward = max(chosen.checked.backward.peak_bytes - self._edge_bytes, 0)
+        backward += chosen.of.prolonged_bytes
         return replace(model, forward=chosen.checked.forward.peak_bytes, backward=backward)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from haversack.pytorch.compat import runtime, saved_tensors
+from haversack.pytorch.compat import nodes, runtime, saved_tensors
 from haversack.pytorch.runtime.variants import Variants
 from haversack.step.tracker import RunningCall, Tracker
 
@@ -25,7 +25,10 @@ def run(
     results = graph.code[call.option.request](*args)
     # A graph may hand on its result only by changing an input.
     node = runtime.compiled_node(results, since) or runtime.compiled_node(args, since)
-    tracker.forward_ends(call, node and _Waiting(graph, tracker, call, node, after_spill))
+    waiting = node and _Waiting(graph, tracker, call, node, after_spill)
+    if waiting and graph.returns_logits:
+        waiting.logits = weakref.ref(max(nodes.tensors_in(results), key=torch.Tensor.numel))
+    tracker.forward_ends(call, waiting)
     return results
 
 
@@ -48,6 +51,7 @@ class _Waiting:
         )
         self._node = weakref.ref(node, runtime.untraced(lambda _: tracker.call_dropped(call)))
         self._hooks: list[Any] = []
+        self.logits: Callable[[], object] = lambda: None
         node.register_prehook(self._before_backward)
 
     def is_held(self) -> bool:
@@ -66,6 +70,7 @@ class _Waiting:
         if torch.compiler.is_compiling() or self._call.backward is not None:
             return
         node: Any = self._node()
+        self._graph.job_holds_logits = self.logits() is not None
         if keeps_graph := runtime.keeps_graph():
             self._graph.allow_retaining(node)
         self._tracker.backward_begins(self._call, keeps_graph)

@@ -41,6 +41,7 @@ class Variants:
         self.may_run_again = False
         """Whether a forward pass that has failed halfway leaves nothing changed."""
         self.overwrites_saved = self.is_retained = False
+        self.returns_logits = self.job_holds_logits = False
 
     def size(self, sizes: tuple[int, ...]) -> Size:
         dims = self.source.dims(sizes)
@@ -52,13 +53,14 @@ class Variants:
     def compile(self, request: CompileRequest, apart: Apart) -> GraphProfile | None:
         if request in self.code:
             return None
-        pending = PendingCompile(request, donates=not self.is_retained)
+        pending = PendingCompile(request, not self.is_retained, self.job_holds_logits)
         with apart():
             self.code[request], self.is_valid[request] = self.source.compile(pending)
         if (figures := pending.figures) is None:
             self.is_valid[request] = lambda _: False
             return None
         self.may_run_again, self.overwrites_saved = figures["is_pure"], figures["for_inductor"]
+        self.returns_logits = bool(figures["returned_bytes"])
         size = self.size(request.sizes or self.source.traced_sizes)
         own, *estimates = (_option(entry, size) for entry in figures["options"])
         options = [*estimates, replace(own, request=request)]
