@@ -171,6 +171,11 @@ class Controller(Generic[GraphT]):
         new_target = self.target_bytes if is_lower else None
         return about_failure(self._step.number, profile.limit_bytes, parts, new_target)
 
+    def optimizer_stepped(self) -> None:
+        """After a batch that had no backward pass, the next may meet its graph: one microbatch."""
+        if self.is_idle or any(call.backward or call.retained for call in self._calls):
+            self.step_ends()
+
     def step_ends(self) -> None:
         self.end_microbatch()
         if not (step := self._step).microbatches:

@@ -131,7 +131,7 @@ class Tracker:
         self, readings: list[Reading], profile: Profile, params: Params
     ) -> tuple[int, ...]:
         outside = [reading.peak - readings[0].start for reading in readings]
-        changes = [0] * (len(readings) + 1)
+        changes, retained = [0] * (len(readings) + 1), [0] * len(readings)
         for call in self.calls:
             held, graph = call.held, profile.graphs[call.graph]
             end = len(readings) if call.dropped is None else call.dropped + 1
@@ -149,11 +149,11 @@ class Tracker:
                 lean = graph.held(first_step.leanest(graph, call.size), call.size)
                 more = max((lean.backward - lean.saved) - (held.backward - held.saved), 0)
                 for moment in set(call.retained):
-                    outside[moment] += more
+                    retained[moment] = max(retained[moment], more)
         saved = 0
         for moment, change in enumerate(changes[:-1]):
             saved += change
-            outside[moment] -= saved
+            outside[moment] += retained[moment] - saved
         return tuple(outside)
 
     def _mark(self) -> int | None:

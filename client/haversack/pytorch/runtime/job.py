@@ -236,7 +236,7 @@ class Job:
         if controller := self._active():
             with self.forgiving():
                 self._meter.after_optimizer()
-                controller.step_ends()
+                controller.optimizer_stepped()
                 self._announce()
 
     def _active(self) -> Controller[Planned] | None:

@@ -1,0 +1,17 @@
+"""Random training loops on real PyTorch. FUZZ_JOBS and FUZZ_SEED run more."""
+
+import os
+
+import pytest
+
+from tests.pytorch.metered import run
+
+JOBS, SEED = int(os.environ.get("FUZZ_JOBS", 8)), int(os.environ.get("FUZZ_SEED", 0))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300 + 60 * JOBS)
+def test_random_jobs_keep_their_gradients_and_their_limit_and_use_it(tmp_path):
+    jobs = run(tmp_path, "random_jobs.py", *map(str, range(SEED, SEED + JOBS))).steps
+    assert len(jobs) == JOBS
+    assert [job for job in jobs if job["faults"]] == []
