@@ -26,7 +26,7 @@ from torch.utils.checkpoint import checkpoint
 import haversack
 
 STEPS, WIDTH, TOKENS = 14, 32, 2048
-WAYS = "uncompiled", "uncompiled", "checkpoints", "whole", "blocks"
+WAYS = *["uncompiled", "uncompiled", "checkpoints"] * 2, "whole", "blocks"
 UNFORESEEN = "extra call", "penalty", "retained", "skipped"
 FORESEEN = (
     "accumulation",
@@ -138,7 +138,9 @@ class Loop:
             if "retained" in due:
                 self.latest.backward(retain_graph=True)
             self.latest.backward()
-        self.number = sum(w.grad.norm().item() for w in self.model.parameters() if w.grad is not None)
+        self.number = sum(
+            w.grad.norm().item() for w in self.model.parameters() if w.grad is not None
+        )
 
     def step(self, number):
         begun, due, blocks = self.job.begun(number), self.job.due(number), self.model.blocks
@@ -186,7 +188,9 @@ def apart(*arguments):
 
 def faults_of(job, cache):
     numbers, peaks, _ = apart(job, 0, cache)
-    plain = peaks if job.way != "checkpoints" else apart(replace(job, way="uncompiled"), 0, cache)[1]
+    plain = (
+        peaks if job.way != "checkpoints" else apart(replace(job, way="uncompiled"), 0, cache)[1]
+    )
     lowest = 1.15 * max(apart(replace(job, way="checkpoints"), 0, cache)[1])
     limit = int(lowest + random.Random(job.seed).uniform(0.2, 0.7) * max(max(plain) - lowest, 0))
     if "restart" in job.habits:  # The profile that it leaves is that of smaller batches.
@@ -206,7 +210,8 @@ def faults_of(job, cache):
         faults.append(f"steps {over} exceeded")
     if over and not said:
         faults.append("no warning")
-    if max(used[-5:]) < 0.7 * min(limit, max(plain[-5:])):
+    # A retained pass holds what a lean plan recomputes beside all that it has saved.
+    if max(used[-5:]) < (0.5 if "retained" in job.habits else 0.7) * min(limit, max(plain[-5:])):
         faults.append("room left unused")
     return faults and [*faults, [round(peak / limit, 2) for peak in used], *said]
 

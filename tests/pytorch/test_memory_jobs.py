@@ -31,7 +31,7 @@ def limited(folder, *arguments, script="memory_job.py", ranks=1, flags=(), least
 def test_a_loss_outside_the_graph_with_gradient_accumulation(tmp_path, server):
     before = server.metric("haversack_job_used_ratio_count")
     planned, _ = limited(tmp_path, "outside", "accumulate", flags=[f"--target={server.target}"])
-    assert planned.compilations == 2
+    assert planned.compilations == 2, planned.log
     assert server.metric("haversack_job_used_ratio_count") == before + 1
 
 

@@ -20,6 +20,8 @@ from haversack.pytorch.compat import nodes, profiler, runtime
 
 MOST_FLOPS = 5 * 10**10
 """About a second. Larger kernels are estimated."""
+MOST_BFLOAT16_FLOPS = 4 * MOST_FLOPS
+"""The same for a processor that has instructions for that type."""
 _SIDE = 1024
 
 

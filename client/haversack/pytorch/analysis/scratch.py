@@ -49,6 +49,9 @@ def scratch_bytes(call: Call) -> int:
         return probes.measured(call)
     if is_plain_matmul and probes.matmul_accumulates_apart(call.result.dtype):
         return 4 * nodes.hint(call.result.numel())
+    is_narrow = is_plain_matmul and call.result.dtype is torch.bfloat16
+    if is_narrow and call.flops <= probes.MOST_BFLOAT16_FLOPS:
+        return probes.measured(call)
     if call.name in _CONVOLUTIONS:
         return _layout_copies(call, is_cpu=True)
     if call.name == "native_batch_norm_backward":

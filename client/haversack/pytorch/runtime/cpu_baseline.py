@@ -10,6 +10,8 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -37,6 +39,14 @@ class CpuBaseline:
     def doubt(self) -> None:
         """The next estimates are to be counts."""
         self._doubts = _DOUBTS_A_COMPILATION
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """What the heap gains meanwhile is Haversack's own, such as a connection or an import."""
+        before = resources.heap_in_use()
+        yield
+        if self._rest_of_heap >= 0:
+            self._rest_of_heap += max(resources.heap_in_use() - before, 0)
 
     def estimate(self, limit: int) -> int:
         is_due = self._doubts > 0 or time.monotonic() > self._due

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
@@ -94,13 +94,12 @@ class CpuMeter:
             profiler.start()
             self._is_profiling = True
 
-    def expect_planning(self) -> None:
-        """It grows the heap, by what is no part of a step."""
-        self._baseline.doubt()
+    def planning(self) -> AbstractContextManager[None]:
+        return self._baseline.apart()
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
-        self.expect_planning()
+        self._baseline.doubt()
         yield
 
     def _end_reading(self) -> None:

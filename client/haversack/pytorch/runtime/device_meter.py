@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -100,7 +100,8 @@ class DeviceMeter:
 
     def resume(self) -> None: ...
 
-    def expect_planning(self) -> None: ...
+    def planning(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     @contextmanager
     def compiling(self) -> Iterator[None]:

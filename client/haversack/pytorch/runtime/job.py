@@ -39,6 +39,7 @@ from haversack.step.report import StepReport
 from haversack.step.tracker import RunningCall, Tracker
 from haversack.wire.step import ALLOCATE
 from haversack_solver.errors import Error
+from haversack_solver.step.problem import Allocation, StepProblem
 
 
 class Job:
@@ -104,7 +105,6 @@ class Job:
     def block_measured(self, graph: BlockGraph, call: RunningCall) -> None:
         assert self._controller is not None
         self._controller.set_figures(graph, graph.figures.profile(call.size), call)
-        self._meter.expect_planning()
 
     def block_left(self) -> None:
         if self._controller:
@@ -154,7 +154,7 @@ class Job:
         return run
 
     def _new_controller(self, device: torch.device) -> Controller[Planned]:
-        settings, planner = self._settings, self._planner
+        settings = self._settings
         if device != self._device:
             self._meter = CpuMeter() if device.type == "cpu" else self._device_meter(device)
             self._device = device
@@ -162,10 +162,14 @@ class Job:
         return Controller(
             self._meter,
             GraphCompiler(self._cuda_graphs, self._meter.compiling),
-            lambda problem: planner.ask(ALLOCATE, problem)[0],
+            self._allocate,
             ProfileFiles(settings, self._meter.overhead),
             Params(settings.memory, settings.raises),
         )
+
+    def _allocate(self, problem: StepProblem) -> Allocation:
+        with self._meter.planning():
+            return self._planner.ask(ALLOCATE, problem)[0]
 
     def _device_meter(self, device: torch.device) -> DeviceMeter:
         meter = DeviceMeter(device, self._lasting)
@@ -251,7 +255,8 @@ class Job:
         if not self._has_announced and (report := self.report) and report.settled:
             self._has_announced = True
             log(report)
-            self._planner.tell(report)
+            with self._meter.planning():
+                self._planner.tell(report)
 
     def _note(self, error: BaseException) -> None:
         if (controller := self._controller) and (meter := self._meter.allocator):
