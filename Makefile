@@ -26,6 +26,7 @@ fuzz-models: setup
 
 fuzz-jobs: setup
 	FUZZ_JOBS=2000 FUZZ_SEED=$$(date +%s) $(BIN)/pytest tests/step/test_random_jobs.py
+	FUZZ_JOBS=500 FUZZ_SEED=$$(date +%s) $(BIN)/pytest tests/pytorch/test_random_jobs.py
 
 load-test: setup
 	$(BIN)/python -m benchmarks.load

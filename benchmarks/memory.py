@@ -1,51 +1,24 @@
 """Whole jobs under `haversack run --memory`, beside themselves unplanned and with checkpoints."""
 
-import os
 import re
-import statistics
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from operator import truediv
 from pathlib import Path
 
 from benchmarks.pages import fill_in, markdown
-from tests.pytorch.metered import Run, at_55_percent_of_its_own, run
+from benchmarks.turns import against_first, in_turns
+from tests.pytorch.metered import at_55_percent_of_its_own, run
 
 _JOBS = {"One graph": (), "Block by block": ("blocks",), "A graph break": ("breaks",)}
 _STEPS, _SETTLED = 70, 10
-
-
-def _in_turns(folder: Path, jobs: list[tuple[list[str], list[str]]]) -> list[Run]:
-    """One step of each at a time, since a machine's speed drifts. A job is arguments and flags."""
-    ring = Path(tempfile.mkdtemp(dir=folder))
-    paths = [ring / str(number) for number in range(len(jobs))]
-    for path in paths:
-        os.mkfifo(path)
-
-    def take_turns(number: int) -> Run:
-        (arguments, flags), after = jobs[number], (number + 1) % len(jobs)
-        turns = f"--steps={_STEPS}", "--turns", paths[number], paths[after]
-        try:
-            done: Run = run(folder, *arguments, *turns, flags=flags)
-            return done
-        finally:
-            pipes[after].write(bytes(_STEPS))  # Nobody waits for a job that has failed.
-
-    with ExitStack() as stack, ThreadPoolExecutor(len(jobs)) as threads:
-        pipes = [stack.enter_context(path.open("r+b", buffering=0)) for path in paths]
-        pipes[0].write(b".")
-        return list(threads.map(take_turns, range(len(jobs))))
 
 
 def _row(name: str, kinds: tuple[str, ...], folder: Path) -> list[str]:
     job = ["memory_job.py", "--backend=inductor", *kinds]
     limit = max(run(folder, *job).of("peak")) * 55 // 100
     limited, ample = (job, [f"--memory={limit}"]), (job, ["--memory=auto"])
-    runs = _in_turns(folder, [(job, []), limited, ([*job, "checkpoints"], []), ample])
+    runs = in_turns(folder, [(job, []), limited, ([*job, "checkpoints"], []), ample], _STEPS)
     _, planned, blocks, _ = runs
-    base, *others = (each.of("seconds")[_SETTLED:] for each in runs)
-    ratios = (statistics.median(map(truediv, seconds, base)) for seconds in others)
+    ratios = against_first(runs, _SETTLED)
     ours, theirs, watched = (f"{ratio:.2f}" for ratio in ratios)
     peaks = planned.of("peak")
     [share] = re.findall(r"step settled.*recomputes (\d+%)", planned.log)

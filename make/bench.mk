@@ -3,7 +3,7 @@
 PEERS ?= .tools/bench
 DRY ?= .tools/dry
 
-.PHONY: bench bench-report bench-peak bench-peak-report bench-planner bench-memory bench-loss test-dry
+.PHONY: bench bench-report bench-peak bench-peak-report bench-planner bench-memory bench-blocks bench-settling bench-loss test-dry
 
 $(PEERS)/ready: requirements/bench.txt | setup
 	rm -rf $(PEERS)
@@ -44,3 +44,9 @@ bench-loss: setup $(DRY)/ready
 
 bench-memory: setup
 	$(BIN)/python -m benchmarks.memory
+
+bench-blocks: setup
+	$(BIN)/python -m benchmarks.blocks
+
+bench-settling: $(DRY)/ready
+	$(DRY)/bin/python -m benchmarks.settling $(JOBS)

@@ -8,7 +8,7 @@ import contextlib
 import os
 import time
 
-from haversack import local, resources
+from haversack import local, resources, warm_up
 from haversack.errors import warn
 from haversack.remote.connection import Connection, resolve_timeout
 from haversack.remote.credentials import TLS, Token
@@ -17,6 +17,7 @@ from haversack.v1 import solver_pb2 as pb
 from haversack.wire.knapsack import SOLVE
 from haversack.wire.peak import PLAN_PEAK
 from haversack.wire.rpc import REPORT_STEP, PlanT, ProblemT, Rpc
+from haversack.wire.step import ALLOCATE
 from haversack_solver import REVISION
 from haversack_solver.errors import Error, InvalidProblem, LimitExceeded
 from haversack_solver.knapsack.plan import Plan
@@ -69,6 +70,10 @@ class Planner:
     def plan_peak(self, problem: GraphProblem) -> tuple[Selection, str]:
         return self.ask(PLAN_PEAK, problem)
 
+    def expect_graphs(self) -> None:
+        if self._connection is None:
+            warm_up.start()
+
     def tell(self, step: StepReport) -> None:
         """Give the server a step's figures, if it is there and takes them at once."""
         if self._connection is None or time.monotonic() < self._paused_until:
@@ -98,6 +103,8 @@ class Planner:
             finally:
                 # Connecting takes a millisecond. A job should not train with gRPC's threads in it.
                 self._connection.channel.close_if_idle()
+        if rpc is not ALLOCATE:
+            warm_up.wait()
         return local.solve_in_process(rpc, problem, self._memory_limit), IN_PROCESS
 
     def _remember(self, error: Error) -> None:

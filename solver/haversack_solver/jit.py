@@ -58,6 +58,14 @@ def inlined(function: F) -> F:
     return cast(F, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
 
 
+def are_worth_caching(package: str) -> bool:
+    """Whether the kernels of this package are missing from a cache that could keep them."""
+    caches = (each._cache for each in KERNELS if each.__module__.startswith(package))
+    return not numba.config.DISABLE_JIT and any(
+        isinstance(cache, _Cache) and cache.is_empty() for cache in caches
+    )
+
+
 def record(**fields: type[np.generic]) -> np.dtype[Any]:
     """A structured type. Kernels read its fields as attributes, and Python by subscript."""
     # Uncompiled kernels need np.record for the attributes. It is much slower to pass around.
@@ -71,6 +79,9 @@ class _Cache(FunctionCache):  # type: ignore[misc]  # Numba is untyped.
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         self._files = f"*.{function.__qualname__}-*.nb[ic]"
+
+    def is_empty(self) -> bool:
+        return not any(Path(self.cache_path).glob(self._files))
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:

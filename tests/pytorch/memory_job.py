@@ -8,6 +8,8 @@ import ctypes
 import functools
 import json
 import os
+import random
+import sys
 import time
 
 import torch
@@ -16,7 +18,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-VOCABULARY, WIDTH, BATCH, LENGTH = 256, 64, 8, 128
+VOCABULARY, WIDTH, BATCH, LENGTH = 256, 256 if "wide" in sys.argv else 64, 8, 128
 LENGTHS = [72, 96, 64, 100, 98, 96, 128, 70, 126, 128, 100, 124]
 
 
@@ -58,6 +60,7 @@ def loss_of(logits, tokens):
 def prepared(kinds, backend):
     torch.manual_seed(0)
     inners = [1024] * 4 if "ddp" in kinds else [256, 384] * 4 if "shapes" in kinds else [256] * 6
+    inners = [4 * WIDTH] * 8 if "wide" in kinds else inners
     model = Model(inners, "breaks" in kinds)
     if "checkpoints" in kinds:
         for block in model.blocks:
@@ -73,7 +76,9 @@ def prepared(kinds, backend):
             fully_shard(module, mesh=mesh)
     if "ddp" in kinds:
         model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
-    return model if "blocks" in kinds else torch.compile(model, backend=backend)
+    if "blocks" in kinds or "uncompiled" in kinds:
+        return model
+    return torch.compile(model, backend=backend, dynamic="rows" in kinds or None)
 
 
 def main():
@@ -98,8 +103,13 @@ def main():
             os.read(pipes[0], 1)
         started = time.thread_time()
         length = LENGTHS[step % len(LENGTHS)] if "lengths" in kinds else LENGTH - 16 * rank
+        rows = BATCH
+        if "rows" in kinds:  # Batches of about so many tokens, in twelve shapes.
+            draw = random.Random(step % 12)
+            length = draw.randrange(32, 200)
+            rows = draw.randrange(700, 1025) // length
         for _ in range(3 if "accumulate" in kinds else 1):
-            tokens = torch.randint(VOCABULARY, (BATCH, length), generator=generator)
+            tokens = torch.randint(VOCABULARY, (rows, length), generator=generator)
             loss = (
                 loss_of(model(tokens, False), tokens) if "outside" in kinds else model(tokens, True)
             )

@@ -27,6 +27,8 @@ class Point:
     """A graph's peak, or the memory of a knapsack's saved items."""
     recomputed_share: float
     loss_chunks: int = 0
+    estimated_seconds: float | None = None
+    """Of a step's forward and backward passes."""
 
 
 def of_graph(planner: RecordedPlanner) -> list[Point]:
@@ -118,8 +120,9 @@ def knee(points: Sequence[Point]) -> Point | None:
 
 def print_json(axis: str, points: Sequence[Point], knee: Point | None) -> None:
     def row(point: Point) -> dict[str, object]:
-        """A knapsack has no loss."""
-        return {k: v for k, v in asdict(point).items() if (axis, k) != ("budget", "loss_chunks")}
+        """A knapsack has no loss, and only a step has a time."""
+        left_out = {"budget": {"loss_chunks", "estimated_seconds"}, "peak": {"estimated_seconds"}}
+        return {k: v for k, v in asdict(point).items() if k not in left_out.get(axis, ())}
 
     output.print_json({"axis": axis, "points": [*map(row, points)], "knee": knee and row(knee)})
 
@@ -127,6 +130,9 @@ def print_json(axis: str, points: Sequence[Point], knee: Point | None) -> None:
 def print_table(columns: dict[str, list[str]], points: Sequence[Point], knee: Point | None) -> None:
     """The first of `columns` is the flag, with each point's setting."""
     columns["Recomputed"] = [output.percent(point.recomputed_share) for point in points]
+    if all(times := [point.estimated_seconds or 0 for point in points]):
+        cells = (f"{1000 * time:,.1f} ms ({time / min(times):.2f}x)" for time in times)
+        columns["Step time, estimated"] = list(cells)
     if any(point.loss_chunks for point in points):
         columns["Loss chunks"] = [str(point.loss_chunks or "") for point in points]
     columns[""] = ["knee" if point is knee else "" for point in points]

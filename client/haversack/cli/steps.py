@@ -93,6 +93,7 @@ def curve(step: Step, plot: Path | None, as_json: bool) -> None:
                 s.peak_bytes,
                 s.recomputed_share,
                 s.loss_chunks,
+                s.seconds,
             )
             for s in assignments
         ]

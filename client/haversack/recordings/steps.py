@@ -79,7 +79,7 @@ def _graph_entry(graph: GraphProfile) -> dict[str, Any]:
         "flops": graph.flops,
         "extent": graph.extent,
         "returned_bytes": graph.returned_bytes,
-    }
+    } | ({"work": graph.work} if graph.work else {})
 
 
 def _pass_entry(seen: Microbatch) -> dict[str, Any]:
@@ -155,7 +155,8 @@ def _graph(entry: dict[str, Any]) -> GraphProfile:
     options = [_option(each) for each in entry["options"]]
     _count(sum(option.request is not None for option in options), 1)
     figures = _count(entry["flops"]), _count(entry["extent"], 1), _count(entry["returned_bytes"])
-    return GraphProfile(str(entry["name"]), _count(entry["gradient_bytes"]), options, *figures)
+    name, work = str(entry["name"]), _count(entry.get("work", 0))
+    return GraphProfile(name, _count(entry["gradient_bytes"]), options, *figures, work)
 
 
 def _pass(entry: dict[str, Any], profile: Profile) -> Microbatch:

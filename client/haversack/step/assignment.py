@@ -101,6 +101,17 @@ class Assignment:
         return sum(option.cost for option in self.options)
 
     @property
+    def seconds(self) -> float | None:
+        """An estimate for the calls alone. None if a recording does not say."""
+        total = 0
+        for call, option in zip(self.seen.calls, self.options, strict=True):
+            if not (graph := self.profile.graphs[call.graph]).work:
+                return None
+            total += graph.work * call.size.extent // graph.extent
+            total += option.cost * call.size.extent // option.extent
+        return total / 1e12
+
+    @property
     def loss_chunks(self) -> int:
         return max(option.loss_chunks for option in self.options)
 

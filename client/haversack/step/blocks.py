@@ -38,6 +38,8 @@ _MOST_SAMPLES = 16
 _PARTS = {CompileRequest(CallMemory(0, n, 0)): n / 4 for n in (3, 2, 1)}
 # Of a whole second run: what any costs, however short. So whole blocks are preferred to parts.
 _FIXED_COST = 0.1
+# A backward pass takes about as long as two forward passes.
+_PASSES = 3
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,8 @@ class BlockFigures:
 
         self.shares |= {request: _place_of(base, part) for request, part in _PARTS.items()}
         options = [*itertools.starmap(option, self.shares.items()), option(AS_WRITTEN, 0)]
-        return GraphProfile(self._name, 0, options, base.flops, base.size.extent)
+        work = base.cost * _PASSES
+        return GraphProfile(self._name, 0, options, base.flops, base.size.extent, 0, work)
 
     def _explains(self, size: Size) -> bool:
         """Whether its dims differ from the samples' only as those differ among themselves."""

@@ -232,11 +232,12 @@ class Controller(Generic[GraphT]):
     def _begin_microbatch(self, graph: GraphT, size: Size) -> _Microbatch:
         step, planner = self._step, self._planner
         meter = self._meter if self.phase.is_active else None
-        carried = 0
+        carried = latest_peak = 0
         if meter is not None:
             self._room.follow_device(is_new_step=not step.microbatches)
             gap = meter.start(self.limit_bytes)
             self._review.between_microbatches(step.number - (not step.microbatches), gap.peak)
+            latest_peak = gap.peak
             if not step.microbatches:
                 step.baseline = gap.start
                 planner.step_begins(gap.start, step.number)
@@ -250,6 +251,11 @@ class Controller(Generic[GraphT]):
         is_steady, self._latest_plans = plans == self._latest_plans and bool(assignment), plans
         if meter is not None:
             self._room.prepare(assignment.peak_bytes if assignment else None, is_steady)
+            is_known = self.phase is Phase.SETTLED and sizes.is_verified
+            is_ample = bool(is_known and assignment and planner.is_ample(assignment))
+            if self._room.may_rest(is_ample, latest_peak):
+                meter.stop()
+                meter = None
         is_captured = planner.capture.is_on
         return _Microbatch(Tracker(meter), sizes, carried, is_steady, is_captured, not assignment)
 
@@ -259,7 +265,7 @@ class Controller(Generic[GraphT]):
             return
         observed = microbatch.tracker.finish(self._profile, microbatch.carried_bytes, self._params)
         if observed is None:
-            is_overdue = self._step.number > self._params.steps_to_forget and self.report is None
+            is_overdue = self._step.number > self._params.steps_to_measure and self.report is None
             if is_overdue and self.phase.is_active and self._meter.allocator is None:
                 self._notices.unmeasured()
         elif microbatch.is_captured:

@@ -25,7 +25,9 @@ class Params:
     """Below this, neither fragmentation nor a CUDA graph's pool can end a job."""
     fragmentation_margin: float = 0.01
     """What is left to the allocator beyond what it was seen to need."""
-    cheap_cure: float = 0.03
+    retry_margin: float = 0.03
+    """The same after a retry, when that need cannot be seen."""
+    cheap_cure: float = 0.02
     """Plans give up this much more, if that keeps even the allocator's cache within the limit."""
     most_fragmentation: float = 0.25
     """They give up to this much in all, if the allocator has to retry in every step."""
@@ -62,6 +64,8 @@ class Params:
     """Plans that take less of the target than this are worth a second compilation."""
     full_share: float = 0.97
     """A graph that has the step to itself gains nothing by compiling once it takes this much."""
+    reach_slack: float = 0.05
+    """A plan that holds this much more than it was compiled for shows that less is out of reach."""
     new_room: float = 0.05
     idle_share: float = 0.85
     """A range's compilations are counted afresh once its room has changed by the first. Any
@@ -73,12 +77,16 @@ class Params:
     """They also stay while they cost at most this much more than the best."""
 
     # Steps that differ.
+    ample_watch_period: int = 16
+    """On a GPU with ample memory, only one microbatch in so many is measured call by call."""
     noticeable_share: float = 0.005
     """A step that holds this much more than expected changes the plans. Overheads are higher."""
     regained_share: float = 0.02
     """So does one that has this much more room."""
     steps_to_forget: int = 3
     """What was held between steps counts for this long, since a job may alternate."""
+    steps_to_measure: int = 3
+    """A job that could not be measured for this long is told so."""
     common_share: float = 0.5
     """A kind of microbatch is common if it occurs this often, relative to the most frequent."""
     most_captures: int = 3

@@ -123,6 +123,8 @@ class GraphProfile:
     """The one that `flops` were counted at."""
     returned_bytes: int = 0
     """Of the logits that it returns beside a loss that could be cut into chunks."""
+    work: int = 0
+    """The estimated picoseconds of both passes at `extent`, with no limit. 0 if unknown."""
 
     @property
     def is_block(self) -> bool:

@@ -91,7 +91,7 @@ class SizeRanges:
             sizes.assignment = replace(assignment, options=options)
             graph = assignment.seen.calls[index].graph
             held = self._profile.graphs[graph].held(option, assignment.seen.calls[index].size)
-            is_out_of_reach = held.backward > wanted.held.backward * (1 + self._params.new_room)
+            is_out_of_reach = held.backward > wanted.held.backward * (1 + self._params.reach_slack)
             sizes.compilations[graph] += self._params.most_compilations if is_out_of_reach else 1
             self._compilations[graph] += 1
             self._compiled_at[graph] = self.step

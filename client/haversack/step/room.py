@@ -26,7 +26,8 @@ class Room:
         self._meter, self._profile, self._params = meter, profile, params
         self._allocator = meter.allocator
         self._higher_limits: list[int] = []
-        self._has_tidied = self._was_steady = False
+        self._has_tidied = self._was_steady = self._was_crowded = False
+        self._rested = 0
 
     @property
     def is_doubted(self) -> bool:
@@ -51,9 +52,20 @@ class Room:
 
     def prepare(self, planned_bytes: int | None, is_steady: bool) -> None:
         """Before a microbatch, whose peak may not be known."""
-        crowded = self._params.crowded_share * self._profile.limit_bytes
         if self._allocator is not None:
-            self._allocator.prepare(is_steady, planned_bytes is None or planned_bytes > crowded)
+            self._allocator.prepare(
+                is_steady, planned_bytes is None or self.is_crowded(planned_bytes)
+            )
+
+    def may_rest(self, is_ample: bool, latest_peak: int) -> bool:
+        """Whether a microbatch needs no marks. The allocator's own peak still shows a surprise."""
+        self._was_crowded |= is_ample and self._rested > 0 and self.is_crowded(latest_peak)
+        rests = is_ample and self._allocator is not None and not self._was_crowded
+        self._rested = (self._rested + 1) % self._params.ample_watch_period if rests else 0
+        return self._rested > 0
+
+    def is_crowded(self, size: int) -> bool:
+        return size > self._params.crowded_share * self._profile.limit_bytes
 
     def claim(self, enough_bytes: int | None) -> None:
         if self._allocator is not None:
@@ -65,7 +77,7 @@ class Room:
             return None
         usage, limit, params = self._allocator.usage(), self._profile.limit_bytes, self._params
         # After a retry, the device was full, and how much more was wanted is not known.
-        margin = params.cheap_cure if usage.has_retried else params.fragmentation_margin
+        margin = params.retry_margin if usage.has_retried else params.fragmentation_margin
         lost = (max(usage.reserved_bytes, limit) - peak_bytes) / limit + margin
         # Without a retry, the allocator may only have had no reason to give its cache back.
         most = (

@@ -70,6 +70,7 @@ class MemoryPolicy(PeakPolicy):
             "gradient_bytes": int(graph.sizes[gradients].sum()),
             "flops": int(graph.flops[: graph.forward_operations].sum()),
             "returned_bytes": self._first_cut.form.returned_bytes,
+            "work": whole.description.work + default.cost,
             "is_pure": not has_side_effects(self._partition.joint),
             "for_inductor": self._compilation.for_inductor,
         }

@@ -35,9 +35,9 @@ class AllocatorSettings:
             self._chosen = allocator_config.apply(self._chosen, "expandable_segments:True")
             torch.cuda.empty_cache()
             log("turned on expandable_segments in PyTorch's allocator, so that less memory is lost")
-        self._expands = "expandable_segments:True" in self._chosen.replace(" ", "")
-        self._has_segments = is_native and not self._expands
-        is_paged = self._expands or (device.type == "cuda" and not is_native)
+        expands = "expandable_segments:True" in self._chosen.replace(" ", "")
+        self._has_segments = is_native and not expands
+        is_paged = expands or (device.type == "cuda" and not is_native)
         self.overhead = _OVERHEAD_BY_PAGES if is_paged else _OVERHEAD_BY_SEGMENTS
         self._splits, self._has_workspaces = True, False
         undo.callback(self.allow_splitting, True)

@@ -84,6 +84,10 @@ class Job:
         self._meter.pause()
         self._thread = 0
 
+    def compiler_starts(self) -> None:
+        with self.forgiving():
+            self._planner.expect_graphs()
+
     def block_begins(
         self, graph: BlockGraph, dims: tuple[int, ...]
     ) -> tuple[Tracker, RunningCall] | None:

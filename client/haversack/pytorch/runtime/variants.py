@@ -64,7 +64,7 @@ class Variants:
         size = self.size(request.sizes or self.source.traced_sizes)
         own, *estimates = (_option(entry, size) for entry in figures["options"])
         options = [*estimates, replace(own, request=request)]
-        counts = figures["flops"], size.extent, figures["returned_bytes"]
+        counts = figures["flops"], size.extent, figures["returned_bytes"], figures["work"]
         return GraphProfile(pending.name, figures["gradient_bytes"], options, *counts)
 
     def usable(self, request: CompileRequest, sizes: tuple[int, ...]) -> CompileRequest:

@@ -30,6 +30,9 @@ class Listener(Protocol):
 
     def call_checkpoint(self, function: Any, args: Any, kwargs: Any) -> Any: ...
 
+    def compiler_starts(self) -> None:
+        """Dynamo is about to trace a frame."""
+
     def forgiving(self) -> Any:
         """A context in which a fault of Haversack's does not stop the job."""
 
@@ -105,6 +108,8 @@ def _patch() -> None:
 
     def compiling(*args: Any, **kwargs: Any) -> Any:
         _discover()
+        if listener := _listeners[-1]:
+            listener.compiler_starts()
         _divert_unused(False)
         try:
             return compile_frame(*args, **kwargs)

@@ -32,6 +32,8 @@ class Host(Protocol):
 
     def forgiving(self) -> AbstractContextManager[None]: ...
 
+    def compiler_starts(self) -> None: ...
+
     def block_begins(
         self, graph: BlockGraph, dims: tuple[int, ...]
     ) -> tuple[Tracker, RunningCall] | None:
@@ -55,6 +57,7 @@ class Blocks:
     def __init__(self, host: Host, settings: Settings) -> None:
         self._host, self._keeps_checkpoints = host, settings.keep_checkpoints
         self.forgiving, self.compiles_models = host.forgiving, settings.compile
+        self.compiler_starts = host.compiler_starts
         self._sites: weakref.WeakKeyDictionary[Any, dict[str, Site]] = weakref.WeakKeyDictionary()
         self._graphs: dict[str, BlockGraph] = {}
         self._waiting: weakref.WeakSet[Rerun] = weakref.WeakSet()
