@@ -205,13 +205,20 @@ def faults_of(job, cache):
     ]
     over = [step for step, peak in enumerate(used) if peak > limit]
     # Freezing makes other graphs, which know nothing of the earlier ones' kinds of step.
-    graphs = [frozenset(job.begun(step) & {"freezing", "unfreezing"}) for step in over]
+    # And on a CPU, a step that the script profiles cannot be measured.
+    seen = [s for s in over if "profiler" not in job.due(s) | job.due(s - 1)]
+    graphs = [
+        (*(frozenset(job.begun(s) & {"freezing", "unfreezing"}) for s in (step - 1, step)),)
+        for step in seen
+    ]
     if len(graphs) > len({*graphs}) or any(not surprises[step] for step in over):
         faults.append(f"steps {over} exceeded")
-    if over and not said:
+    if seen and not said:
         faults.append("no warning")
-    # A retained pass holds what a lean plan recomputes beside all that it has saved.
-    if max(used[-5:]) < (0.5 if "retained" in job.habits else 0.7) * min(limit, max(plain[-5:])):
+    # Every step leaves room for what cannot be foreseen, at its largest.
+    if max(used[-5:]) < (0.45 if {*UNFORESEEN} & {*job.habits} else 0.7) * min(
+        limit, max(plain[-5:])
+    ):
         faults.append("room left unused")
     return faults and [*faults, [round(peak / limit, 2) for peak in used], *said]
 

@@ -110,6 +110,14 @@ class Controller(Generic[GraphT]):
         if text := first_step.early_shortfall(self._profile, option, held):
             self._notices.cannot_fit(text)
 
+    def check_loss(self, logits: int) -> None:
+        """Before an uncompiled loss over so many."""
+        needed, limit = logits * self._params.bytes_a_logit, self.limit_bytes
+        if needed > self._params.heavy_loss_share * limit:
+            live = self._meter.inventory().live_bytes
+            if live + needed > limit:
+                self._notices.heavy_loss(needed, live, limit)
+
     def call_begins(
         self, graph: GraphT, sizes: tuple[int, ...], has_stepped: Callable[[], bool] | None
     ) -> tuple[Tracker, RunningCall]:

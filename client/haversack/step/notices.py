@@ -54,6 +54,14 @@ class Notices:
                 cause, f"step {step} exceeded its limit: {held}, probably because {cause.value}"
             )
 
+    def heavy_loss(self, needed: int, live: int, limit: int) -> None:
+        self.once(
+            "loss",
+            f"the step is unlikely to fit in {format_size(limit)}: it holds {format_size(live)}, "
+            f"and its uncompiled loss is about to take some {format_size(needed)} more. Add "
+            "--compile, so that the loss can be computed in chunks",
+        )
+
     def no_cuda_graphs(self, reason: str) -> None:
         text = (
             f"CUDA graphs are not used for this job, because {reason}. The same kernels still run"

@@ -43,6 +43,10 @@ class Params:
     """That plan had room to spare only up to this multiple of its own size."""
     repeats_without_weights: int = 8
     """The calls to expect of a graph whose share of the model cannot be told from its weights."""
+    bytes_a_logit: int = 10
+    """What an uncompiled loss adds: three float32 tensors at once, for which logits make way."""
+    heavy_loss_share: float = 0.1
+    """A loss that takes less is not why a job does not fit."""
 
     # Ranges of sizes.
     range_depth: float = 0.17

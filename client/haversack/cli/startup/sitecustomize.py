@@ -2,7 +2,7 @@
 
 Python imports this file at startup, because its folder is first on PYTHONPATH. It loads only the
 standard library until the script has imported torch's compiler, and registers then. So variables
-that the script sets before its own imports still count, and helpers that never compile pay nothing.
+that the script sets before its own imports still count, and helpers that never train pay nothing.
 
 Each process adds its graphs to one file, which the first process sums up when it ends.
 """
@@ -33,6 +33,7 @@ class _CompilerWatch:
     def __init__(self, job: dict[str, Any]) -> None:
         self._job = job
         self._busy = False
+        self._hook: Any = None
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if self._busy or name.partition(".")[0] not in ("torch", "haversack"):
@@ -55,14 +56,24 @@ class _CompilerWatch:
             loader.exec_module(module)
         finally:
             self._busy = False
+        if module.__name__ == "torch" and self._job["settings"]["memory"]:
+            self._hook = module.nn.modules.module.register_module_forward_pre_hook(_load_compiler)
         if "torch._dynamo" in sys.modules and self in sys.meta_path:
             sys.meta_path.remove(self)
+            if self._hook:
+                self._hook.remove()
             try:
                 _register(self._job)
             except Exception as error:  # No fault of Haversack's may stop a job.
                 if self._job["settings"]["on_error"] == "raise":
                     raise
                 _say(f"no graph will be planned, because of {error!r}")
+
+
+def _load_compiler(module: Any, _inputs: object) -> None:
+    """PyTorch's optimizers load it, but a script may update its weights by hand."""
+    if sys.modules["torch"].is_grad_enabled() and any(w.requires_grad for w in module.parameters()):
+        importlib.import_module("torch._dynamo")
 
 
 def _register(job: dict[str, Any]) -> None:

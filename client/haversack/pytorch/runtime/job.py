@@ -88,6 +88,11 @@ class Job:
         with self.forgiving():
             self._planner.expect_graphs()
 
+    def logits_made(self, logits: int) -> None:
+        if (controller := self._active()) and not self._settings.compile:
+            with self.forgiving():
+                controller.check_loss(logits)
+
     def block_begins(
         self, graph: BlockGraph, dims: tuple[int, ...]
     ) -> tuple[Tracker, RunningCall] | None:
@@ -277,7 +282,8 @@ class Job:
             self._has_failed = True
             self._stop(Phase.FAILED)
             warn(
-                f"memory is no longer enforced, and each graph keeps its first plan: {brief(error)}"
+                "memory is no longer enforced, and each graph keeps its first plan, while blocks "
+                f"run as they are written: {brief(error)}"
             )
 
     def _stop(self, phase: Phase) -> None:

@@ -28,6 +28,9 @@ class Listener(Protocol):
 
     def call_model(self, module: nn.Module, entry: Entry, args: Any, kwargs: Any) -> Any: ...
 
+    def logits_made(self, logits: int) -> None:
+        """Uncompiled code has computed so many, for the first time."""
+
     def call_checkpoint(self, function: Any, args: Any, kwargs: Any) -> Any: ...
 
     def compiler_starts(self) -> None:
@@ -45,9 +48,11 @@ class Entry:
     diversion: modules.Call
     is_model: bool = False
     is_flat: bool = False
+    is_head: bool = False
     is_used: bool = False
     """Whether it has been followed, and so stays diverted whatever Dynamo does."""
-    is_traced: bool = False
+    is_retired: bool = False
+    """Whether it is no longer diverted, mostly because Dynamo traces it."""
 
 
 _listeners: list[Listener | None] = []
@@ -80,14 +85,14 @@ def note_traced(inputs: Sequence[Any]) -> None:
     unused = [(module, entry) for module, entry in _entries.items() if not entry.is_used]
     stacks = {e.stack for m, e in unused if not given.isdisjoint(map(id, m.parameters()))}
     for _, entry in unused:
-        entry.is_traced |= entry.stack in stacks
+        entry.is_retired |= entry.stack in stacks
 
 
 def forget_tracing(model: nn.Module) -> None:
     """It runs uncompiled from now on."""
     for module in model.modules():
         if (entry := _entries.get(module)) is not None:
-            entry.is_traced = entry.is_model
+            entry.is_retired = entry.is_model
             _set_diverted(module, entry, not entry.is_model)
 
 
@@ -154,12 +159,14 @@ def _discover() -> None:
     if listener is None:
         return
     with listener.forgiving():
-        for found in structure.all_blocks():
+        for found in (blocks := structure.all_blocks()):
             stack = id(found.owners[-1] if found.owners else found.module)
             for owner in (*found.owners, *[found.module][: found.is_flat]):
                 if listener.compiles_models and not _is_parallel_wrapper(owner):
                     _add(owner, type(owner).__name__, id(owner), is_model=True)
             _add(found.module, found.name, stack, is_flat=found.is_flat)
+        for head in structure.heads_of(blocks):
+            _add(head, "head", id(head), is_head=True)
 
 
 def _is_parallel_wrapper(module: nn.Module) -> bool:
@@ -185,6 +192,12 @@ def _diverted(reference: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any
     entry, listener = _entries.get(module), _listeners[-1] if _listeners else None
     if entry is None or listener is None:
         return modules.undiverted(module)(*args, **kwargs)
+    if entry.is_head:
+        entry.is_retired = True
+        _set_diverted(module, entry, False)
+        results = modules.undiverted(module)(*args, **kwargs)
+        listener.logits_made(results.numel() if isinstance(results, torch.Tensor) else 0)
+        return results
     call = listener.call_model if entry.is_model else listener.call_block
     return call(module, entry, args, kwargs)
 
@@ -192,7 +205,7 @@ def _diverted(reference: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any
 def _divert_unused(is_diverted: bool) -> None:
     for module, entry in _entries.items():
         if not entry.is_used:
-            _set_diverted(module, entry, is_diverted and not entry.is_traced)
+            _set_diverted(module, entry, is_diverted and not entry.is_retired)
 
 
 def _set_diverted(module: nn.Module, entry: Entry, is_diverted: bool) -> None:

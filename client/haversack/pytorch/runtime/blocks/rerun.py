@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from haversack.errors import warn
 from haversack.pytorch.compat import modules, runtime
 from haversack.pytorch.runtime.blocks import arguments
 from haversack.pytorch.runtime.blocks.ambient import Ambient, without_cast_cache
@@ -219,7 +220,11 @@ class Rerun:
         for tensor in self.changed():
             if id(tensor) in self._saved_anyway:
                 raise RuntimeError(f"{_MODIFIED}: a tensor of shape {list(tensor.shape)}")
-            self._on_trouble("a tensor that it reads was changed before its backward pass")
+            warn(
+                "a tensor that a checkpointed block reads was changed before its backward pass, so "
+                "this step's gradients may differ. That block runs as it is written from now on"
+            )
+            self._on_trouble("a tensor that it reads changes before its backward pass")
         slots = [reference() for reference in self._slots[: self._dropped]]
         while slots and slots[-1] is None:
             slots.pop()

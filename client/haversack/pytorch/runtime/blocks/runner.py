@@ -34,6 +34,8 @@ class Host(Protocol):
 
     def compiler_starts(self) -> None: ...
 
+    def logits_made(self, logits: int) -> None: ...
+
     def block_begins(
         self, graph: BlockGraph, dims: tuple[int, ...]
     ) -> tuple[Tracker, RunningCall] | None:
@@ -57,7 +59,7 @@ class Blocks:
     def __init__(self, host: Host, settings: Settings) -> None:
         self._host, self._keeps_checkpoints = host, settings.keep_checkpoints
         self.forgiving, self.compiles_models = host.forgiving, settings.compile
-        self.compiler_starts = host.compiler_starts
+        self.compiler_starts, self.logits_made = host.compiler_starts, host.logits_made
         self._sites: weakref.WeakKeyDictionary[Any, dict[str, Site]] = weakref.WeakKeyDictionary()
         self._graphs: dict[str, BlockGraph] = {}
         self._waiting: weakref.WeakSet[Rerun] = weakref.WeakSet()

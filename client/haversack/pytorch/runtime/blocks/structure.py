@@ -9,7 +9,7 @@ from __future__ import annotations
 import gc
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import nn
@@ -45,6 +45,14 @@ def all_blocks() -> list[Found]:
 
 def blocks_of(model: nn.Module) -> list[Found]:
     return list(_blocks(model, type(model).__name__, ()))
+
+
+def heads_of(blocks: Sequence[Found]) -> list[nn.Linear]:
+    """The wide layers beside the blocks and their stacks, which may make a model's logits."""
+    owners = {id(owner): owner for block in blocks for owner in block.owners}
+    layers = (each for owner in owners.values() for each in owner.children())
+    linear = (each for each in layers if isinstance(each, nn.Linear))
+    return [each for each in linear if each.out_features > each.in_features]
 
 
 def runs_of(flat: nn.Sequential) -> list[slice]:

@@ -1,0 +1,26 @@
+"""An uncompiled job with one way to take too much memory, unless it has followed the advice."""
+
+import json
+import sys
+
+import torch
+from torch import nn
+
+fault, has_followed = sys.argv[1], "followed" in sys.argv
+is_at_fault = {fault: not has_followed}.get
+width, inner = (4096, 8192) if fault == "optimizer" else (64, 1024)
+parts = 16 if fault == "batch" and has_followed else 1
+rows = (1 << 17 if fault == "batch" else 256) // parts
+
+with torch.device("cuda"):
+    layers = ([nn.Linear(width, inner), *[nn.GELU()] * 4, nn.Linear(inner, width)] for _ in "ab")
+    model = nn.Sequential(*(nn.Sequential(*each) for each in layers))
+    cache = torch.empty(1 << 28) if is_at_fault("kept") else None
+    weights = list(model.parameters())
+    optimizer = (torch.optim.Adam if is_at_fault("optimizer") else torch.optim.SGD)(weights)
+    for step in range(4):
+        for _ in range(parts):
+            model(torch.empty(rows, width)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        print(json.dumps({"step": step, "allocated": torch.cuda.max_memory_allocated()}))
