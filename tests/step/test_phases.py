@@ -156,3 +156,18 @@ def test_cuda_graphs_are_captured_once_the_plans_stay_and_leave_room_for_their_p
     with pytest.warns(HaversackWarning, match="CUDA graphs are not used.*sizes vary"):
         loop.train(1, graph, dims=(8, 200))
     assert (loop.compiler.captures.is_on, loop.compiler.captures.releases) == (False, 1)
+
+
+def test_room_is_used_again_soon_after_a_long_job_has_changed_a_later_call():
+    loop = Loop(LIMIT).train(40, *(graphs := blocks()))
+    frozen = Graph("frozen", 100 * 1024, gradient_bytes=MB, weights=1)
+    loop.train(8, graphs[0], frozen, *graphs[2:])
+    assert 0.85 * LIMIT < loop.peaks[-1] <= max(loop.peaks) <= LIMIT
+
+
+def test_an_ample_job_on_a_device_is_seldom_measured_until_a_step_crowds_it():
+    loop = Loop(8 * LIMIT, Device(8 * LIMIT)).train(4, graph := model())
+    reports = [loop.train(1, graph).controller.report for _ in range(32)]
+    assert len(set(map(id, reports))) <= 3
+    loop.train(2, graph, outside=4 * LIMIT)
+    assert loop.controller.report.measured_bytes > 4 * LIMIT

@@ -10,6 +10,7 @@ import pytest
 from tests.step.simulated import MB, Device, Graph, Loop, Store
 
 JOBS, SEED = int(os.environ.get("FUZZ_JOBS", 60)), int(os.environ.get("FUZZ_SEED", 0))
+STORED_BUT_NEVER_PLANNED = 289
 LIMIT, STEPS = 1000 * MB, 40
 UNFORESEEN = "extra call", "penalty", "retained", "skipped", "more layers"
 FORESEEN = "accumulation", "evaluation", "growth", "late state", "sizes", "checkpoint", "unfreezing"
@@ -64,7 +65,7 @@ def run(draw, shape, habits, store):
     return loop, surprises
 
 
-@pytest.mark.parametrize("seed", range(SEED, SEED + JOBS))
+@pytest.mark.parametrize("seed", [*range(SEED, SEED + JOBS), STORED_BUT_NEVER_PLANNED])
 def test_a_random_job_keeps_to_the_rules(seed):
     draw, store = random.Random(seed), Store()
     shape = draw.choice([1, 1, 4, 8]), draw.randrange(700, 1300) * 1024

@@ -16,6 +16,7 @@ ranges      the plans of a microbatch, for each range of sizes
 assignment  from a microbatch and a limit, an option for each call
 capture     when CUDA graphs may be captured
 profile     what is known of a job's graphs and microbatches
+blocks      the options of an uncompiled block
 limit       the forms in which a user gives the limit
 review      judges a microbatch that has run
 report      what happened to a step

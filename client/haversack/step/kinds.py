@@ -26,6 +26,8 @@ class _Kind:
     """The latest at each size."""
     surplus: Microbatch | None = None
     count: int = 0
+    missed: int = 0
+    """The microbatches since its last, of those that begin like it."""
     is_from_first_step: bool = False
 
     def expected(self, size: Size) -> Microbatch:
@@ -72,7 +74,9 @@ class Kinds:
         """Returns whether there is something new to expect at its own size."""
         main = self._main(seen.calls[0].graph)
         kind = self._kind_of(seen)
-        kind.count += 1
+        for other in self._beginning_with(seen.calls[0].graph):
+            other.missed += 1
+        kind.count, kind.missed = kind.count + 1, 0
         has_changed = self._merge(kind, seen, is_first_step) if kind.usual else True
         kind.usual = kind.usual or [seen]
         kind.is_from_first_step = is_first_step
@@ -154,8 +158,9 @@ class Kinds:
         return [k for k in self._kinds.values() if k.usual and k.usual[0].calls[0].graph == graph]
 
     def _main(self, graph: str) -> _Kind | None:
-        """The longest of the common kinds. Calls beyond its own get the leanest plans."""
+        """The longest of the recent, common kinds. Calls beyond its own get the leanest plans."""
         kinds = self._beginning_with(graph)
+        kinds = [each for each in kinds if each.missed < self._params.most_missed] or kinds
         common = self._params.common_share * max((kind.count for kind in kinds), default=0)
         return max(
             (kind for kind in kinds if kind.count > common),

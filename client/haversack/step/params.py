@@ -93,6 +93,8 @@ class Params:
     """A job that could not be measured for this long is told so."""
     common_share: float = 0.5
     """A kind of microbatch is common if it occurs this often, relative to the most frequent."""
+    most_missed: int = 4
+    """After so many others in a row it no longer is, as when some weights have been frozen."""
     most_captures: int = 3
     """Each capture of CUDA graphs takes two slow steps."""
 

@@ -114,13 +114,15 @@ class SizeRanges:
         return size
 
     def _count_stored(self, sizes: SizeRange) -> None:
-        """An earlier run has made the compilations that its ranges were due."""
+        """An earlier run has made the compilations that its ranges were due, if it made any."""
         stored, room = self._stored
         for seen in stored:
             if seen.calls[0].graph == sizes.first and self._covers(sizes, seen.calls[0].size):
                 sizes.compiled_for = room - _most_outside(seen)
-                for call in seen.calls:
-                    sizes.compilations[call.graph] = self._params.most_compilations - 1
+                for graph in {call.graph for call in seen.calls}:
+                    requests = (option.request for option in self._profile.graphs[graph].options)
+                    if any(request and not request.repeats for request in requests):
+                        sizes.compilations[graph] = self._params.most_compilations - 1
 
     def _due(self, sizes: SizeRange, best: Assignment) -> set[str]:
         """The graphs that are worth compiling again, if `best` is all that is compiled."""

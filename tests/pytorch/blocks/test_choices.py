@@ -27,6 +27,7 @@ from tests.pytorch.blocks.loops import (
     same_as_plain,
     train,
 )
+from tests.pytorch.metered import run
 
 SMALL = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16, "vocab_size": 20}
 
@@ -261,3 +262,14 @@ def test_a_model_that_cannot_be_compiled_goes_on_with_blocks(monkeypatch):
     ):
         torch.testing.assert_close(train(Model()), expected)
     assert registration.step.settled
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "fate"),
+    [("plain", "is never checkpointed"), ("checkpointed", "keeps the script's checkpoint")],
+)
+def test_ranks_never_disagree_on_repeating_a_collective(tmp_path, kind, fate):
+    job = run(tmp_path, "blocks/two_ranks.py", kind, ranks=2)
+    assert job.log.count(f"{fate}, because it communicates with other ranks") == 2 * 3
+    assert [plain == planned for plain, planned in (s["numbers"] for s in job.steps)] == [True] * 2

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, TypeVar, cast
 
 import torch
@@ -135,8 +135,11 @@ def collectives_so_far() -> int:
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return 0
     groups: Any = torch.distributed.distributed_c10d._world.pg_map
-    counted = (each for each, (backend, _) in groups.items() if backend not in ("fake", "mpi"))
-    return sum(int(group._get_sequence_number_for_group()) for group in counted)
+    count = 0
+    for group in groups:
+        with suppress(RuntimeError):  # Gloo and NCCL count them, and not every back end does.
+            count += group._get_sequence_number_for_group()
+    return count
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 job           ties a controller to the job's graphs, calls and steps
 calls         runs one call, and tells its tracker of both passes
 failures      what happens when memory runs out all the same
+blocks/       uncompiled blocks, as calls with options of their own
 variants      a graph, compiled once for each plan that it needs
 step_ends     notices a step that no optimizer's hook announces
 cpu_meter     the bytes in use on a CPU, and their peaks between marks

@@ -4,7 +4,9 @@
     intercept     how their calls, and the script's own checkpoints, come here
     runner        one call: asks for its plan, runs it, and measures it
     sites         what is known of one block, and of the blocks that are like it
-    checkpoints   the script's own calls of `checkpoint`
+    own_checkpoints
+                  the script's own calls of `checkpoint`
+    checkpointing a call that is checkpointed, and what it shows
     waiting       the moments of a call's backward pass
     rerun         the checkpoint itself
     state, arguments, ambient, hooks

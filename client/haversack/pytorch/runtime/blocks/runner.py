@@ -6,20 +6,19 @@ import functools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from haversack.pytorch.compat import modules, patches, runtime
-from haversack.pytorch.runtime.blocks import checkpoints, sites, structure
+from haversack.pytorch.runtime.blocks import own_checkpoints, sites, structure
 from haversack.pytorch.runtime.blocks.arguments import tensors_in
+from haversack.pytorch.runtime.blocks.checkpointing import Call, Checkpointing
 from haversack.pytorch.runtime.blocks.intercept import Entry
 from haversack.pytorch.runtime.blocks.rerun import Rerun, in_block, is_in_block
 from haversack.pytorch.runtime.blocks.sites import BlockGraph, Site
-from haversack.pytorch.runtime.blocks.state import State
-from haversack.pytorch.runtime.blocks.vetting import CHANGES_TENSORS, Vetting
 from haversack.pytorch.runtime.blocks.waiting import Waiting, nodes_of
 from haversack.pytorch.runtime.blocks.whole_model import WholeModels
 from haversack.settings import Settings
@@ -47,14 +46,6 @@ class Host(Protocol):
         """A block that was followed in this microbatch no longer will be."""
 
 
-class _Call(NamedTuple):
-    site: Site
-    module: nn.Module | None
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
 class Blocks:
     def __init__(self, host: Host, settings: Settings) -> None:
         self._host, self._keeps_checkpoints = host, settings.keep_checkpoints
@@ -78,16 +69,19 @@ class Blocks:
         entry.is_used = True
 
         def whole(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            call = _Call(self._site(module, entry.name), module, forward, args, kwargs)
+            site = self._site(module, entry.name, module, is_scripts=False)
+            call = Call(site, module, forward, args, kwargs)
             return self._run(call, lambda: forward(*args, **kwargs))
 
         def in_runs(_: object, args: Any, kwargs: Any) -> Any:
             assert isinstance(module, nn.Sequential)
             value = args[0] if args else kwargs["input"]
             for run in structure.runs_of(module):
-                part = module[run]
-                site = self._site(module, f"{entry.name}[{run.start}:{run.stop}]", part)
-                call = _Call(site, part, part.forward, (value,), {})
+                part = nn.Sequential(*list(module)[run])
+                site = self._site(
+                    module, f"{entry.name}[{run.start}:{run.stop}]", part, is_scripts=False
+                )
+                call = Call(site, part, part.forward, (value,), {})
                 value = self._run(call, functools.partial(part.forward, value))
             return value
 
@@ -98,11 +92,11 @@ class Blocks:
         if is_in_block() and self._running:
             self._running.has_checkpoints = True
         is_choice = not self._keeps_checkpoints and torch.is_grad_enabled() and _may_follow()
-        if not (is_choice and (found := checkpoints.read(function, args, kwargs))):
+        if not (is_choice and (found := own_checkpoints.read(function, args, kwargs))):
             return as_written()
         owner = Blocks if found.module is None else found.module
         site = self._site(owner, found.name, found.module, is_scripts=True)
-        call = _Call(site, found.module, found.function, found.args, found.kwargs)
+        call = Call(site, found.module, found.function, found.args, found.kwargs)
         return self._run(call, as_written)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -111,16 +105,13 @@ class Blocks:
             for rerun in waiting:
                 rerun.before_change(weights)
 
-    def _site(
-        self, owner: Any, name: str, module: nn.Module | None = None, is_scripts: bool = False
-    ) -> Site:
+    def _site(self, owner: Any, name: str, module: nn.Module | None, is_scripts: bool) -> Site:
+        """It is forgotten with its `owner`."""
         if name not in (own := self._sites.setdefault(owner, {})):
-            module = module if is_scripts or module is not None else owner
-            shown = type(module).__name__ if name.startswith("Module.") else name
-            own[name] = Site(shown, module, is_scripts)
+            own[name] = Site(name, module, is_scripts)
         return own[name]
 
-    def _run(self, call: _Call, as_written: Callable[[], Any]) -> Any:
+    def _run(self, call: Call, as_written: Callable[[], Any]) -> Any:
         given, begun = tensors_in((call.args, call.kwargs)), None
         inputs = sites.sizing_inputs(given)
         with self.forgiving():
@@ -136,11 +127,8 @@ class Blocks:
                 results = self._checkpointed(call, graph, planned, inputs[0])
             else:
                 results = call.function(*call.args, **call.kwargs)
-                # With room for it, the script's checkpoints inside it become choices of their own.
-                if call.site.has_checkpoints and not (
-                    call.site.is_scripts or self._keeps_checkpoints
-                ):
-                    call.site.is_left_alone = True
+                if not self._keeps_checkpoints:  # There is room for it, and so perhaps for more.
+                    call.site.hand_over()
         if call.site.is_left_alone:
             self._host.block_left()
         nodes = [n for n in nodes_of(tensors_in(results)) if runtime.is_node_since(n, since)]
@@ -148,7 +136,7 @@ class Blocks:
         return results
 
     def _graph(
-        self, call: _Call, given: Sequence[Tensor], inputs: Sequence[Tensor]
+        self, call: Call, given: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> BlockGraph | None:
         """None for a call that saves nothing, or that has yet to make its weights."""
         site, weights = call.site, call.site.weights()
@@ -165,43 +153,17 @@ class Blocks:
         return site.graph(way, inputs, self._graphs)
 
     def _checkpointed(
-        self, call: _Call, graph: BlockGraph, planned: RunningCall, main: Tensor
+        self, call: Call, graph: BlockGraph, planned: RunningCall, main: Tensor
     ) -> Any:
-        site, is_new = call.site, graph not in call.site.vetted
-        own = (
-            []
-            if call.module is None
-            else list(call.module.modules()) * (is_new or not site.is_scripts)
-        )
-        rerun = vetting = before = None
+        checkpointing = None
         with self.forgiving():
-            before = State(own, [call.function]) if is_new and site.is_scripts else None
-            made = Rerun(call.function, own * (not site.is_scripts), graph.device, site.leave_alone)
-            vetting, rerun = Vetting(made) if is_new and not site.is_scripts else None, made
-        if rerun is None:
+            checkpointing = Checkpointing(call, graph)
+        if checkpointing is None:
             return call.function(*call.args, **call.kwargs)
-        results = rerun.first_run(call.args, call.kwargs)
+        results = checkpointing.rerun.first_run(call.args, call.kwargs)
+        self._waiting.add(checkpointing.rerun)
         with self.forgiving():
-            site.vetted.add(graph)
-            if before and before.has_changed_a_tensor():
-                site.leave_alone("its buffers change in each of its runs")
-            objection = CHANGES_TENSORS if rerun.changed() else None
-            if vetting and not objection:
-                objection = vetting.objection(results, graph.needs_trial)
-                graph.needs_trial = objection is not None
-            if objection:
-                site.leave_alone(objection)
-                rerun.keep()
-                return results
-            share = graph.figures.shares[planned.option.request]
-            freed = rerun.let_go(share, call.args, call.kwargs, results)
-            self._waiting.add(rerun)
-            main_bytes = main.numel() * main.element_size()
-            copied = main_bytes * (id(main) in freed.copied)
-            if site.has_checkpoints and not site.is_scripts and sum(freed.storages) <= main_bytes:
-                site.is_left_alone = True  # The script's checkpoints inside it cover all of it.
-            is_news = is_new or not graph.figures.explains(planned.size)
-            if is_news and graph.figures.add(graph.sample(planned.size, freed, copied)):
+            if checkpointing.finish(planned, main, results):
                 self._host.block_measured(graph, planned)
         return results
 

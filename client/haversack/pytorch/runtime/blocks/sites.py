@@ -84,6 +84,10 @@ class Site:
             how = "keeps the script's checkpoint" if self.is_scripts else "is never checkpointed"
             log(f"block {self.name} {how}, because {reason}")
 
+    def hand_over(self) -> None:
+        """If the script has checkpoints inside it, those become the choices in its place."""
+        self.is_left_alone |= self.has_checkpoints and not self.is_scripts
+
     def graph(
         self, way: Hashable, inputs: Sequence[Tensor], known: dict[str, BlockGraph]
     ) -> BlockGraph:

@@ -41,6 +41,7 @@ def read(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Checkp
             nearby.append(cell.cell_contents)
     module = next((each for each in nearby if isinstance(each, nn.Module)), None)
     name = getattr(function, "__qualname__", type(function).__name__)
+    name = type(module).__name__ if name.startswith("Module.") else name
     code = getattr(function, "__code__", None)
     if code and "<" in name:
         name += f":{code.co_firstlineno}"
