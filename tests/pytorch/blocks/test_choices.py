@@ -142,6 +142,17 @@ def test_so_are_those_inside_a_block():
     assert runs_of_last_step(lambda block, x: block(x), AMPLE, Checkpointing) == 1
 
 
+def test_a_keyword_that_is_changed_later_is_no_error_as_in_pytorchs_own():
+    def wrap(block, x):
+        result = checkpoint(
+            lambda x, unused: block(x), x, unused=(extra := batch()), use_reentrant=False
+        )
+        extra.zero_()
+        return result
+
+    assert runs_of_last_step(wrap, NO_ROOM) == 2
+
+
 def test_a_selective_checkpoint_stays():
     policy = functools.partial(
         create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.MUST_RECOMPUTE

@@ -132,12 +132,12 @@ def test_a_hook_that_changes_a_result_and_is_removed_before_the_backward_pass():
     def job():
         model, seen = Model(), []
 
-        def steer(_, __, result):
+        def steer(_module, _args, _kwargs, result):
             seen.append(len(seen))
             return result.sin() * len(seen)
 
         def loss():
-            with model.blocks[1].up.register_forward_hook(steer):
+            with model.blocks[1].up.register_forward_hook(steer, with_kwargs=True):
                 return model(batch()).square().mean()
 
         return train(model, loss), seen
@@ -222,6 +222,25 @@ def test_a_step_between_the_passes_under_autocast():
         return train(model, loss, steps=2)
 
     assert same_as_plain(job, tolerance=0.05) > 0.5
+
+
+def test_an_optimizer_that_steps_inside_the_backward_pass():
+    class Shifted(Block):
+        def __init__(self):
+            super().__init__()
+            self.shift = nn.Parameter(torch.zeros(WIDTH))
+
+        def forward(self, x):
+            return super().forward(x) + self.shift
+
+    def job():
+        model = Model(Shifted)
+        for weight in model.parameters():
+            optimizer = torch.optim.SGD([weight], 0.1)
+            weight.register_post_accumulate_grad_hook(lambda _, own=optimizer: own.step())
+        return train(model)
+
+    assert same_as_plain(job) > 0.5
 
 
 def test_a_flat_sequential_is_cut_into_runs():

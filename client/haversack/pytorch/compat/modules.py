@@ -99,8 +99,10 @@ def weight_table(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-def buffer_table(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
+def tables(module: nn.Module) -> list[dict[Any, Any]]:
+    """Of its weights and buffers, and of the hooks that take keywords."""
+    with_keywords = module._forward_hooks_with_kwargs, module._forward_pre_hooks_with_kwargs
+    return [module._parameters, module._buffers, *with_keywords]
 
 
 def hook_tables(module: nn.Module | None) -> list[dict[int, Call]]:

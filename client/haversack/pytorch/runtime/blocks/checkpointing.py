@@ -45,8 +45,9 @@ class Checkpointing:
             site.leave_alone("its buffers change in each of its runs")
         if objection := self._objection(results):
             site.leave_alone(objection)
-            self.rerun.keep()
-            return False
+            if not site.is_scripts:
+                self.rerun.keep()
+                return False
         share = figures.shares[planned.option.request]
         freed = self.rerun.let_go(share, call.args, call.kwargs, results)
         main_bytes = main.numel() * main.element_size()

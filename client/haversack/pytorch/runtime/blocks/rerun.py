@@ -7,11 +7,12 @@ nothing is lost if the block turns out to be unsafe.
 from __future__ import annotations
 
 import contextvars
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -98,6 +99,7 @@ class Rerun:
         self._ambient, self._context = Ambient(device, own_generators), contextvars.copy_context()
         self._slots: list[weakref.ref[_Slot]] = []
         self._layouts: list[object] = []
+        self._is_checked = False
         self._dropped = 0
         """How many of the first slots are let go of. The second run ends after them."""
         self._arguments: Any = None
@@ -136,8 +138,8 @@ class Rerun:
 
     def keep(self) -> None:
         """It holds what it has saved, as if it had run as written."""
-        for name in ("state", "hooks", "_function", "_arguments", "_watched", "_context"):
-            delattr(self, name)
+        self._watched, self._arguments = [], None
+        del self.state, self.hooks
 
     def let_go(self, share: float, args: Any, kwargs: Any, results: Any) -> Freed:
         """Of that share of the saved tensors, from the first."""
@@ -158,18 +160,33 @@ class Rerun:
         held = {id(storage) for tensor in returned for storage in self._storages(tensor)}
         gone = [rest for key, (ref, *rest) in saved.items() if key in held or ref() is None]
         freed = tuple(int(size) for size, _ in gone), tuple(place for _, place in gone)
-        if self.hooks is None:
-            self._saved_anyway = {id(tensor) for tensor, _ in self._watched}
+        for node in {tensor.grad_fn for tensor in arguments.tensors_in(results)} - {None}:
+            cast(Any, node).register_prehook(functools.partial(_check, weakref.ref(self)))
+        if self.hooks is None:  # PyTorch's checkpoint saves its positional tensors, and no others.
+            self._saved_anyway = set(map(id, self._arguments[0]))
+            self._watched = [each for each in self._watched if id(each[0]) in self._saved_anyway]
             return Freed(*freed, frozenset())
         self.state.let_go_of_graphs()
         return Freed(*freed, self._copy_inputs(given))
 
     def before_change(self, weights: set[int]) -> None:
         """An optimizer is about to step. Under autocast, a backward pass may still follow."""
-        touched = {id(tensor) for tensor, _ in vars(self).get("_watched", ())} & weights
+        touched = {id(tensor) for tensor, _ in self._watched} & weights
         if touched and touched.isdisjoint(self._saved_anyway):
             self._restore()
             self.keep()
+
+    def check(self) -> None:
+        """As its backward pass begins, during which an optimizer may step the weights."""
+        was_checked, self._is_checked = self._is_checked, True
+        for tensor in () if was_checked else self.changed():
+            if id(tensor) in self._saved_anyway:
+                raise RuntimeError(f"{_MODIFIED}: a tensor of shape {list(tensor.shape)}")
+            warn(
+                "a tensor that a checkpointed block reads was changed before its backward pass, so "
+                "this step's gradients may differ. That block runs as it is written from now on"
+            )
+            self._on_trouble("a tensor that it reads changes before its backward pass")
 
     def _copy_inputs(self, given: list[Tensor]) -> frozenset[int]:
         """The script is free to change an input that the block as written does not save."""
@@ -212,19 +229,13 @@ class Rerun:
         return slot.tensor
 
     def _drop(self) -> None:
+        self._is_checked = False
         for reference in self._slots[: self._dropped]:
             if slot := reference():
                 slot.tensor = None
 
     def _restore(self) -> None:
-        for tensor in self.changed():
-            if id(tensor) in self._saved_anyway:
-                raise RuntimeError(f"{_MODIFIED}: a tensor of shape {list(tensor.shape)}")
-            warn(
-                "a tensor that a checkpointed block reads was changed before its backward pass, so "
-                "this step's gradients may differ. That block runs as it is written from now on"
-            )
-            self._on_trouble("a tensor that it reads changes before its backward pass")
+        self.check()
         slots = [reference() for reference in self._slots[: self._dropped]]
         while slots and slots[-1] is None:
             slots.pop()
@@ -265,6 +276,12 @@ class Rerun:
 _retained: list[Rerun] = []
 # Blocks share the copy of an input that they share, such as a mask.
 _copies: weakref.WeakValueDictionary[tuple[int, int], Tensor] = weakref.WeakValueDictionary()
+
+
+@runtime.untraced
+def _check(reference: Callable[[], Rerun | None], _gradients: object) -> None:
+    if not torch.compiler.is_compiling() and (rerun := reference()):
+        rerun.check()
 
 
 def _drop_retained() -> None:

@@ -36,6 +36,7 @@ _MOST_RESTORED = 100_000
 # A tensor up to this size is copied, since batch norm changes its own without a new version.
 _MOST_COPIED_BYTES = 1 << 18
 _ATOMS = {type(None), bool, int, float, str, bytes, types.ModuleType}
+_LIBRARIES = "torch", "triton", "numpy", "haversack"
 _UNSET = object()
 
 
@@ -120,8 +121,7 @@ class State:
 
     def _enter_module(self, module: nn.Module) -> list[Any]:
         self._keep(vars(module), _read_dict, _write_dict)
-        tables = modules.weight_table(module), modules.buffer_table(module)
-        return [*modules.own_attributes(module), *filter(None, tables)]
+        return [*modules.own_attributes(module), *filter(None, modules.tables(module))]
 
     def _enter(self, value: Any) -> Sequence[Any]:
         """Returns what it holds."""
@@ -193,12 +193,12 @@ def is_scripts_object(value: Any) -> bool:
     """Whether its attributes are plain data, of the script or of a library that is not PyTorch."""
     kind = type(value)
     is_own = kind is types.SimpleNamespace or not (is_library(kind) or issubclass(kind, enum.Enum))
-    return is_own and not issubclass(kind, type) and kind.__dictoffset__ != 0
+    return is_own and not issubclass(kind, type | types.ModuleType) and kind.__dictoffset__ != 0
 
 
 def is_library(code: Any) -> bool:
     package = (code.__module__ or "").partition(".")[0]
-    return package in sys.stdlib_module_names or package in ("torch", "numpy", "haversack")
+    return package in sys.stdlib_module_names or package in _LIBRARIES
 
 
 def _is_iterator(kind: type) -> bool:
