@@ -211,7 +211,11 @@ def faults_of(job, cache):
         (*(frozenset(job.begun(s) & {"freezing", "unfreezing"}) for s in (step - 1, step)),)
         for step in seen
     ]
-    if len(graphs) > len({*graphs}) or any(not surprises[step] for step in over):
+    # A second batch in one step may also be larger than any second batch before it.
+    may_recur = "sizes" in job.habits and all(used[step] < 1.1 * limit for step in seen[1:])
+    if (len(graphs) > len({*graphs}) and not may_recur) or any(
+        not surprises[step] for step in over
+    ):
         faults.append(f"steps {over} exceeded")
     if seen and not said:
         faults.append("no warning")

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import haversack
 from haversack import HaversackWarning, resources
+from haversack.pytorch.compat import storageless_grad
 from tests.pytorch.steps import Block, blocks
 
 pytestmark = pytest.mark.filterwarnings("error::haversack.HaversackWarning")
@@ -160,6 +161,8 @@ def test_a_backward_pass_inside_a_compiled_function_is_measured_and_not_traced(m
         return stock(code, *args, **kwargs)
 
     monkeypatch.setattr(torch._dynamo.convert_frame, "_compile", compile_frame)
+    with torch.no_grad():  # As after a graph that has returned its logits.
+        storageless_grad.zeros(torch.Size([1]), torch.float32, torch.device("cpu"))
     model, batch = blocks(depth=1)
     step = torch.compile(lambda: model(batch).backward(), backend="aot_eager")
     with haversack.register(memory="1TB") as registration:

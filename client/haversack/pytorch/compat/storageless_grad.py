@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from haversack.pytorch.compat import patches
+from haversack.pytorch.compat import patches, runtime
 
 _MARK = "haversack_may_be_storageless"
 
@@ -38,6 +38,7 @@ def _install() -> None:
     stock = patches.COERCE_TANGENT.stock
     reinterpret = vars(torch._C._dynamo.guards)["_reinterpret_tensor"]
 
+    @runtime.untraced
     def coerce(x: Tensor, memory_format: Any) -> Any:
         if _MARK not in vars(x):
             return stock(x, memory_format)
