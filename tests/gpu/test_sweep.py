@@ -55,7 +55,8 @@ def test_no_job_runs_out_of_memory_once_its_first_step_has_fitted(number, tmp_pa
             assert "Haversack: step 1 held" in planned.log
             continue
         planned.checked()
-        lowest = lowest or min(1.04 * lowest_need(planned), 0.9 * highest)
+        # Fixed segments can lose a fifth of the device, and no plan is left to make up for it.
+        lowest = lowest or min((1.04 if expands else 1.25) * lowest_need(planned), 0.9 * highest)
         if not planned.warnings:
             assert planned.peak <= 1.01 * planned.settled["limit"]
         if not (planned.warnings or options["vary"] or "steps, recomputes 0%" in planned.log):

@@ -4,8 +4,11 @@ import math
 
 import pytest
 
+from haversack.step.assignment import Assignment
 from haversack.step.blocks import BlockFigures, Sample
-from haversack.step.profile import AS_WRITTEN, CHECKPOINTED, Size
+from haversack.step.profile import AS_WRITTEN, CHECKPOINTED, Call, Microbatch, Profile, Size
+from haversack_solver.step import allocate
+from haversack_solver.workspace import Workspace
 
 WIDTH = 64
 
@@ -64,3 +67,19 @@ def test_partial_checkpoints_hold_more_and_cost_less():
     assert len({option.held.saved for option in options}) >= 4
     assert [o.held.saved for o in options[:-1]] == sorted(o.held.saved for o in options[:-1])
     assert [o.cost for o in options] == sorted((o.cost for o in options), reverse=True)
+
+
+def test_only_the_room_that_whole_blocks_leave_goes_to_a_part():
+    figures, at = BlockFigures("block"), size(8, 4)
+    figures.add(sample := attention(8, 4))
+    profile = Profile(graphs={"block": figures.profile(at)})
+    calls = tuple(Call("block", at, 2 * n + 1, 31 - 2 * n) for n in range(8))
+    best = Assignment.best(
+        profile,
+        Microbatch(calls, (0,) * 33),
+        limit := int(5.9 * sum(sample.saved)),
+        lambda problem: allocate.solve(problem, Workspace()),
+        (),
+    )
+    assert sum(map(profile.graphs["block"].is_part, best.options)) == 1
+    assert limit - 0.3 * sum(sample.saved) < best.peak_bytes <= limit

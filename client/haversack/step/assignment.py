@@ -50,9 +50,15 @@ class Assignment:
             for option in profile.graphs[key].options
             if option.request or key in open_to
         ]
+        # The solver would checkpoint a part of every block. So parts only take the room it leaves.
+        parts = [(key, option) for key, option in offered if profile.graphs[key].is_part(option)]
+        whole = [(key, opt) for key, opt in offered if not profile.graphs[key].is_part(opt)]
+        offered = whole + parts
 
         def within(limit: int) -> Assignment:
-            chosen = allocate(_problem(profile, seen, limit, offered)).options
+            chosen = allocate(_problem(profile, seen, limit, whole)).options
+            if parts:
+                chosen = _with_parts(_problem(profile, seen, limit, offered), chosen, len(whole))
             return cls(profile, seen, [offered[number][1] for number in chosen])
 
         best = within(limit)
@@ -193,6 +199,20 @@ class Assignment:
         distinct = dict(zip(keys, self.options, strict=True))
         held = {key: graphs[key[0]].held(option, sizes[key[0]]) for key, option in distinct.items()}
         return [held[key] for key in keys]
+
+
+def _with_parts(problem: StepProblem, chosen: Sequence[int], first_part: int) -> tuple[int, ...]:
+    """Each graph's last costly call gets the cheapest of the further options that fits."""
+    plan, parts = np.array(chosen), np.arange(first_part, len(problem.graphs))
+    overrun, costly = problem.overrun(plan), np.flatnonzero(problem.costs[plan])
+    last = dict(zip(problem.call_graphs[costly].tolist(), costly.tolist(), strict=True))
+    for graph, call in sorted(last.items(), key=lambda each: -each[1]):
+        for part in parts[problem.graphs[parts] == graph]:
+            tried = plan.copy()
+            tried[call] = part
+            is_cheaper = problem.costs[part] < problem.costs[plan[call]]
+            plan = tried if is_cheaper and not (overrun or problem.overrun(tried)) else plan
+    return tuple(plan.tolist())
 
 
 def _largest(seen: Microbatch) -> dict[str, Size]:

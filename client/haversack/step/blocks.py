@@ -36,7 +36,7 @@ _MOST_EXTRAPOLATION = 1.5
 _MOST_SAMPLES = 16
 # The partial options, each with the share of the bytes that it lets go of.
 _PARTS = {CompileRequest(CallMemory(0, n, 0)): n / 4 for n in (3, 2, 1)}
-# Of a whole second run: what any costs, however short. So whole blocks are preferred to parts.
+# Of a whole second run: what any costs, however short.
 _FIXED_COST = 0.1
 # A backward pass takes about as long as two forward passes.
 _PASSES = 3

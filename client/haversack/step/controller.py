@@ -260,8 +260,8 @@ class Controller(Generic[GraphT]):
         if meter is not None:
             self._room.prepare(assignment.peak_bytes if assignment else None, is_steady)
             is_known = self.phase is Phase.SETTLED and sizes.is_verified
-            is_ample = bool(is_known and assignment and planner.is_ample(assignment))
-            if self._room.may_rest(is_ample, latest_peak):
+            ample = assignment if is_known and assignment and not assignment.cost else None
+            if self._room.may_rest(ample.peak_bytes if ample else None, latest_peak):
                 meter.stop()
                 meter = None
         is_captured = planner.capture.is_on

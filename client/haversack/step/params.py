@@ -82,7 +82,9 @@ class Params:
 
     # Steps that differ.
     ample_watch_period: int = 16
-    """On a GPU with ample memory, only one microbatch in so many is measured call by call."""
+    """With ample memory, only one microbatch in so many is measured call by call."""
+    unwatched_share: float = 0.125
+    """A CPU shows no peak for the others, so there a job must take less than this."""
     noticeable_share: float = 0.005
     """A step that holds this much more than expected changes the plans. Overheads are higher."""
     regained_share: float = 0.02

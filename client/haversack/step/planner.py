@@ -67,7 +67,7 @@ class StepPlanner:
         """Before a microbatch. None if it has no plans yet."""
         if sizes and (assignment := sizes.assignment) and self.capture.is_planned_for:
             options = [*assignment.options] if sizes.is_verified else None
-            self.capture.before_microbatch(options, self.is_ample(assignment))
+            self.capture.before_microbatch(options, self._is_ample(assignment))
         else:
             self.capture.before_microbatch(None, is_ample=False)
 
@@ -89,7 +89,7 @@ class StepPlanner:
         return assignment.options[index]
 
     def note_stray(self, sizes: SizeRange) -> None:
-        if self.capture.is_on and not (sizes.assignment and self.is_ample(sizes.assignment)):
+        if self.capture.is_on and not (sizes.assignment and self._is_ample(sizes.assignment)):
             self.capture.refuse("its steps differ, and their pool would grow")
 
     def learn(self, sizes: SizeRange, observed: Observation, phase: Phase) -> bool:
@@ -119,12 +119,12 @@ class StepPlanner:
         compilations = self._profile.compilations
         return self._kinds.revision, compilations, may_compile, self.capture.is_planned_for
 
-    def is_ample(self, assignment: Assignment) -> bool:
+    def _is_ample(self, assignment: Assignment) -> bool:
         crowded = self._params.crowded_share * self._profile.limit_bytes
         return assignment.is_compiled and not assignment.cost and assignment.peak_bytes <= crowded
 
     def _check_capture(self, sizes: SizeRange, may_compile: bool) -> None:
-        if not (may_compile and (assignment := sizes.assignment)) or self.is_ample(assignment):
+        if not (may_compile and (assignment := sizes.assignment)) or self._is_ample(assignment):
             return
         if self.ranges.sizes_vary(sizes.first):
             self.capture.refuse("its sizes vary, and each would add to their private pool")

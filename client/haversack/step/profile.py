@@ -131,6 +131,10 @@ class GraphProfile:
         """Whether it is uncompiled, and so has all the options that it can have."""
         return any(option.request == AS_WRITTEN for option in self.options)
 
+    def is_part(self, option: PlanOption) -> bool:
+        """Whether it checkpoints only a part of a block."""
+        return self.is_block and option.request not in (AS_WRITTEN, CHECKPOINTED)
+
     def option_for(self, request: CompileRequest | None) -> PlanOption:
         return next(option for option in self.options if option.request == request)
 

@@ -57,10 +57,15 @@ class Room:
                 is_steady, planned_bytes is None or self.is_crowded(planned_bytes)
             )
 
-    def may_rest(self, is_ample: bool, latest_peak: int) -> bool:
-        """Whether a microbatch needs no marks. The allocator's own peak still shows a surprise."""
-        self._was_crowded |= is_ample and self._rested > 0 and self.is_crowded(latest_peak)
-        rests = is_ample and self._allocator is not None and not self._was_crowded
+    def may_rest(self, ample_bytes: int | None, latest_peak: int) -> bool:
+        """Whether a microbatch needs no marks. An allocator's own peak still shows a surprise.
+
+        `ample_bytes` is its planned peak, if its plans are settled and recompute nothing.
+        """
+        self._was_crowded |= self._rested > 0 and self.is_crowded(latest_peak)
+        share = self._params.crowded_share if self._allocator else self._params.unwatched_share
+        is_ample = ample_bytes is not None and ample_bytes <= share * self._profile.limit_bytes
+        rests = is_ample and not self._was_crowded
         self._rested = (self._rested + 1) % self._params.ample_watch_period if rests else 0
         return self._rested > 0
 
