@@ -165,9 +165,11 @@ def test_a_backward_pass_inside_a_compiled_function_is_measured_and_not_traced(m
         storageless_grad.zeros(torch.Size([1]), torch.float32, torch.device("cpu"))
     model, batch = blocks(depth=1)
     step = torch.compile(lambda: model(batch).backward(), backend="aot_eager")
+    optimizer = torch.optim.SGD(model.parameters())
     with haversack.register(memory="1TB") as registration:
         for _ in range(4):
             step()
+            optimizer.step()
     assert __file__ in traced
     assert not [file for file in traced if file.startswith(haversack.__path__[0])]
     assert registration.step.measured_bytes > registration.step.resident_bytes
