@@ -6,7 +6,7 @@ ON_NULL = $(DRY)/bin/pytest --confcutdir tests/gpu
 .PHONY: test-null test-null-slow sweep-null test-gpu
 
 test-null: $(DRY)/ready
-	$(ON_NULL) tests/gpu/test_*.py -m "not slow"
+	$(ON_NULL) tests/gpu/test_*.py -m "not slow" --numprocesses 2 --dist worksteal
 
 test-null-slow: $(DRY)/ready
 	$(ON_NULL) tests/gpu/test_*.py -m slow -s

@@ -1,7 +1,9 @@
 """`register(memory=...)` in this process: its report, its warnings, and what it puts up with."""
 
 import gc
+from dataclasses import replace
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import haversack
 from haversack import HaversackWarning, resources
 from haversack.pytorch.compat import storageless_grad
+from haversack.pytorch.policies import candidates, peak
 from tests.pytorch.steps import Block, blocks
 
 pytestmark = pytest.mark.filterwarnings("error::haversack.HaversackWarning")
@@ -125,6 +128,22 @@ def test_a_checkpoint_around_compiled_blocks_gets_the_same_plan_twice():
     limit, expected = tight(), train(by_block=True, run=run)
     with haversack.register(memory=limit):
         assert train(by_block=True, run=run) == expected
+
+
+@pytest.mark.parametrize(("error", "is_refined"), [(1.04, False), (1.15, True)])
+def test_the_first_plan_is_refined_only_if_it_is_far_from_the_model(error, is_refined, monkeypatch):
+    limit, check, corrected = tight(), candidates.check, Mock(wraps=peak.corrected)
+
+    def higher(*arguments):
+        checked = check(*arguments)
+        marks = [(node, int(error * held)) for node, held in checked.backward.marks]
+        return replace(checked, backward=replace(checked.backward, marks=marks))
+
+    monkeypatch.setattr(candidates, "check", higher)
+    monkeypatch.setattr(peak, "corrected", corrected)
+    with haversack.register(memory=limit):
+        train(1)
+    assert corrected.called == is_refined
 
 
 def test_the_job_may_start_a_profiler_of_its_own():

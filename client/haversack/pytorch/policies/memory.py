@@ -19,6 +19,7 @@ from haversack.pytorch.policies import advice
 from haversack.pytorch.policies.candidates import Candidate, RewrittenGraph
 from haversack.pytorch.policies.peak import PeakPolicy
 from haversack.settings import Settings
+from haversack.step.params import Params
 from haversack.step.profile import CallMemory
 from haversack.wire.peak import PLAN_FRONTIER
 from haversack_solver.columns import Column
@@ -97,8 +98,12 @@ class MemoryPolicy(PeakPolicy):
                 problem = FrontierProblem.of(graph, effort=self._settings.effort)
                 points = self._planner.ask(PLAN_FRONTIER, problem)[0].points
                 self._frontier += [(form, simulate(graph, point.saved)) for point in points]
-        if is_ample or not others:
-            return candidates.default if is_ample else self._best(candidates, 0), 0
+        if is_ample:
+            return candidates.default, 0
+        if not others:
+            # Each further trial costs a compilation, for a plan that may serve only one step.
+            self._low_enough = int(self._request.room.backward / Params.ample_share)
+            return self._best(candidates, 0), 0
         form, leanest = min(self._frontier, key=need)
         self._starts[form] = leanest.saved
         room = CallMemory(*(size + size // 50 for size in astuple(self._held(form, leanest))))

@@ -30,6 +30,8 @@ from haversack_solver.stats import Stats
 _MARGINS = {False: (0, 1, 5, 20), True: (5, 5, 10, 20)}
 # A plan within this many thousandths of what the model expected is not planned again.
 _TOLERANCE = 20
+# The same, for a lowest plan that fits with room to spare.
+_LOOSE_TOLERANCE = 50
 # A lowest peak that is this fraction above the model's first is worth a try with a looser limit.
 _FAR_OFF = 10
 # The forms of a graph whose plans are checked: the best by the model, and one to fall back on.
@@ -48,6 +50,8 @@ class PeakPolicy:
         self._where, self._stats = IN_PROCESS, Stats(DEFAULT, 0.0, 0)
         self.chosen: Candidate | None = None
         self._out_of_reach = False
+        self._low_enough = 0
+        """Where the lowest plan is sought: a peak below which its last percents do not matter."""
         self.saved: list[str] = []
         self.problem: GraphProblem | None = None
         """The one whose answer was chosen, or None for PyTorch's default."""
@@ -127,9 +131,7 @@ class PeakPolicy:
             reached = min((each.need for each in tried), default=None)
             if offer.owner.form.loss_chunks and whole.chunking_failure:
                 continue
-            if reached is None or 1000 * reached > max(
-                1000 * limit, (1000 + _TOLERANCE) * offer.peak_bytes
-            ):
+            if reached is None or not self._suffices(reached, offer.peak_bytes, limit):
                 tried += self._tried(offer.owner, limit)
             if len({each.of for each in tried}) == _MOST_FORMS:
                 break
@@ -139,6 +141,14 @@ class PeakPolicy:
         if whole.default_may_fit(lowest.need):
             return min(whole.default, lowest, key=lambda each: each.need)
         return lowest
+
+    def _suffices(self, reached: int, promised: int, limit: int) -> bool:
+        """Whether a form that promises this peak need not be tried."""
+        is_near = 1000 * reached <= (1000 + _TOLERANCE) * promised
+        return reached <= limit or is_near or self._is_low_enough(reached, promised)
+
+    def _is_low_enough(self, real: int, expected: int) -> bool:
+        return real <= self._low_enough and 1000 * real <= (1000 + _LOOSE_TOLERANCE) * expected
 
     def _offer(self, form: RewrittenGraph, limit: int) -> Offer[RewrittenGraph]:
         margin = _MARGINS[self._compilation.for_inductor][0]
@@ -174,6 +184,8 @@ class PeakPolicy:
             tried.append(replace(latest, lower_bound=selection.lower_bound, room=room))
             expected = latest.timeline.peak_bytes
             if latest.checked is None or _is_settled(latest.need, expected, limit):
+                break
+            if self._is_low_enough(latest.need, expected):
                 break
             description = corrected(description, selection.saved, latest.checked)
         return tried
