@@ -44,6 +44,7 @@ def test_what_can_be_foreseen_keeps_to_the_limit_and_uses_it(tmp_path, job, shar
     [
         ("calls_twice_sometimes", 0.45, "step 4 exceeded its limit.*more or larger calls"),
         ("adds_a_penalty_sometimes", 0.55, "step 4 exceeded its limit.*uncompiled code held more"),
+        ("calls_an_uncompiled_critic_sometimes", 0.55, "step 4 exceeded.*more or larger calls"),
         ("skips_a_backward_pass", 0.45, "step 4 exceeded its limit.*had no backward pass"),
         ("drops_layers", 0.55, "step 4 exceeded its limit.*more or larger calls"),
     ],

@@ -87,6 +87,13 @@ def calls_twice_sometimes():
 
 
 def adds_a_penalty_sometimes():
+    (_, compiled, optimizer), probe = prepared(), torch.randn(WIDTH, 12 * WIDTH) / WIDTH
+    for step in range(12):
+        result = compiled(batch())
+        yield descend(optimizer, (result @ probe).tanh() @ probe.T if step % 4 == 3 else result)
+
+
+def calls_an_uncompiled_critic_sometimes():
     (_, compiled, optimizer), critic = prepared(), nn.Sequential(Block(), Block())
     for step in range(12):
         result = compiled(batch())
