@@ -130,8 +130,8 @@ def test_a_checkpoint_around_compiled_blocks_gets_the_same_plan_twice():
         assert train(by_block=True, run=run) == expected
 
 
-@pytest.mark.parametrize(("error", "is_refined"), [(1.04, False), (1.15, True)])
-def test_the_first_plan_is_refined_only_if_it_is_far_from_the_model(error, is_refined, monkeypatch):
+def corrections_made(monkeypatch, error, steps):
+    """With a back end whose plans all hold so many times what the model says."""
     limit, check, corrected = tight(), candidates.check, Mock(wraps=peak.corrected)
 
     def higher(*arguments):
@@ -142,8 +142,16 @@ def test_the_first_plan_is_refined_only_if_it_is_far_from_the_model(error, is_re
     monkeypatch.setattr(candidates, "check", higher)
     monkeypatch.setattr(peak, "corrected", corrected)
     with haversack.register(memory=limit):
-        train(1)
-    assert corrected.called == is_refined
+        train(steps)
+    return corrected.call_count
+
+
+def test_the_first_plan_is_refined_if_it_is_far_from_the_model(monkeypatch):
+    assert corrections_made(monkeypatch, 1.15, steps=1)
+
+
+def test_a_small_error_of_the_model_costs_no_trial_in_the_first_plan_or_the_next(monkeypatch):
+    assert not corrections_made(monkeypatch, 1.029, steps=3)
 
 
 def test_the_job_may_start_a_profiler_of_its_own():

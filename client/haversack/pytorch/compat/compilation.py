@@ -45,6 +45,8 @@ class PendingCompile:
     """Whether the backward pass may overwrite what was saved, which rules out `retain_graph`."""
     job_holds_logits: bool = False
     """Whether those that the graph returns beside its loss were seen to outlive `backward()`."""
+    model_error: int = 0
+    """The thousandths by which the graph's last plan held more than the planner's model said."""
     dims: dict[Any, int] = field(default_factory=dict)
     """The symbols that the graph's tensors grow with, and their values."""
     name: str = ""

@@ -42,6 +42,7 @@ class MemoryPolicy(PeakPolicy):
         self._request, self._dims = pending.request, pending.dims
         self._job_holds_logits = pending.job_holds_logits
         self._frontier: list[_Estimate] = []
+        self._foresee(pending.model_error)
 
     def figures(self) -> dict[str, Any] | None:
         """In built-in types: the option that was chosen, and then estimates of others."""
@@ -73,6 +74,7 @@ class MemoryPolicy(PeakPolicy):
             "returned_bytes": self._first_cut.form.returned_bytes,
             "work": whole.description.work + default.cost,
             "is_pure": not has_side_effects(self._partition.joint),
+            "model_error": self.model_error,
             "for_inductor": self._compilation.for_inductor,
         }
 

@@ -27,7 +27,9 @@ from haversack_solver.stats import Stats
 
 # Per round: the room left for the model's error, in thousandths of the limit. Under inductor a
 # round takes long, and the model is less exact.
-_MARGINS = {False: (0, 1, 5, 20), True: (5, 5, 10, 20)}
+_MARGINS: dict[bool, tuple[int, ...]] = {False: (0, 1, 5, 20), True: (5, 5, 10, 20)}
+# The first round also allows for the error of the graph's last plan, up to so many thousandths.
+_MOST_FORESEEN_ERROR = 30
 # A plan within this many thousandths of what the model expected is not planned again.
 _TOLERANCE = 20
 # The same, for a lowest plan that fits with room to spare.
@@ -50,6 +52,9 @@ class PeakPolicy:
         self._where, self._stats = IN_PROCESS, Stats(DEFAULT, 0.0, 0)
         self.chosen: Candidate | None = None
         self._out_of_reach = False
+        self._margins = _MARGINS[compilation.for_inductor]
+        self.model_error = 0
+        """The thousandths by which a plan held more than the model said, before any correction."""
         self._low_enough = 0
         """Where the lowest plan is sought: a peak below which its last percents do not matter."""
         self.saved: list[str] = []
@@ -92,6 +97,11 @@ class PeakPolicy:
     def chunks(self) -> int | None:
         """None for PyTorch's own plan."""
         return self.chosen.of.form.loss_chunks if self.chosen and self.problem else None
+
+    def _foresee(self, model_error: int) -> None:
+        """Leaving room for the same error again often spares a second round."""
+        first, *later = self._margins
+        self._margins = (first + min(model_error, _MOST_FORESEEN_ERROR), *later)
 
     def _decide(self, candidates: RewrittenGraph) -> tuple[Candidate, int]:
         """With the limit that it was chosen for, which is 0 for the lowest."""
@@ -151,8 +161,7 @@ class PeakPolicy:
         return real <= self._low_enough and 1000 * real <= (1000 + _LOOSE_TOLERANCE) * expected
 
     def _offer(self, form: RewrittenGraph, limit: int) -> Offer[RewrittenGraph]:
-        margin = _MARGINS[self._compilation.for_inductor][0]
-        graph = form.description.graph.with_room(form.room(limit * margin // 1000))
+        graph = form.description.graph.with_room(form.room(limit * self._margins[0] // 1000))
         start = self._starts.get(form, ())
         problem = GraphProblem.of(graph, limit, effort=self._settings.effort, start=start)
         selection = self._first_answers[form, limit] = self._solve(problem)
@@ -173,7 +182,7 @@ class PeakPolicy:
     def _rounds(self, candidates: RewrittenGraph, limit: int, most: int = 4) -> list[Candidate]:
         description = candidates.description
         tried: list[Candidate] = []
-        for margin in _MARGINS[self._compilation.for_inductor][:most]:
+        for margin in self._margins[:most]:
             graph = description.graph.with_room(room := candidates.room(limit * margin // 1000))
             start = tried[-1].timeline.saved if tried else self._starts.get(candidates, ())
             problem = GraphProblem.of(graph, limit, effort=self._settings.effort, start=start)
@@ -183,6 +192,9 @@ class PeakPolicy:
             latest = candidates.planned(problem, selection.saved)
             tried.append(replace(latest, lower_bound=selection.lower_bound, room=room))
             expected = latest.timeline.peak_bytes
+            if len(tried) == 1:
+                modelled = max(expected - limit * margin // 1000, 1)
+                self.model_error = max(1000 * latest.need // modelled - 1000, 0)
             if latest.checked is None or _is_settled(latest.need, expected, limit):
                 break
             if self._is_low_enough(latest.need, expected):

@@ -42,6 +42,7 @@ class Variants:
         """Whether a forward pass that has failed halfway leaves nothing changed."""
         self.overwrites_saved = self.is_retained = False
         self.returns_logits = self.job_holds_logits = False
+        self._model_error = 0
 
     def size(self, sizes: tuple[int, ...]) -> Size:
         dims = self.source.dims(sizes)
@@ -53,7 +54,9 @@ class Variants:
     def compile(self, request: CompileRequest, apart: Apart) -> GraphProfile | None:
         if request in self.code:
             return None
-        pending = PendingCompile(request, not self.is_retained, self.job_holds_logits)
+        pending = PendingCompile(
+            request, not self.is_retained, self.job_holds_logits, self._model_error
+        )
         with apart():
             self.code[request], self.is_valid[request] = self.source.compile(pending)
         if (figures := pending.figures) is None:
@@ -61,6 +64,7 @@ class Variants:
             return None
         self.may_run_again, self.overwrites_saved = figures["is_pure"], figures["for_inductor"]
         self.returns_logits = bool(figures["returned_bytes"])
+        self._model_error = figures["model_error"]
         size = self.size(request.sizes or self.source.traced_sizes)
         own, *estimates = (_option(entry, size) for entry in figures["options"])
         options = [*estimates, replace(own, request=request)]
