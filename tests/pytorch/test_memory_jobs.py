@@ -35,12 +35,14 @@ def test_a_loss_outside_the_graph_with_gradient_accumulation(tmp_path, server):
     assert server.metric("haversack_job_used_ratio_count") == before + 1
 
 
-def test_blocks_of_two_shapes_under_inductor_and_a_second_run(tmp_path):
+def test_blocks_of_two_shapes_under_inductor_and_a_second_run(tmp_path, monkeypatch):
     job = "blocks", "shapes", "--backend=inductor"
     first, limit = limited(tmp_path, *job)
     assert first.compilations <= 4
+    monkeypatch.setenv("TORCH_LOGS", "torch._functorch._aot_autograd.autograd_cache")
     second = run(tmp_path, "memory_job.py", *job, flags=[f"--memory={limit}"])
     assert second.compilations == second.log.count("did not ask the solver") > 0
+    assert second.compilations == second.log.count("AOTAutograd cache hit")
     assert second.of("peak")[1:] == pytest.approx(first.of("peak")[1:], rel=0.02)
 
 

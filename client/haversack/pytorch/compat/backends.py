@@ -19,7 +19,7 @@ import torch
 import torch._inductor.config
 from torch import Tensor, fx
 from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.utils import get_metrics_context, preserve_rng_state
+from torch._dynamo.utils import chromium_event_timed, get_metrics_context, preserve_rng_state
 from torch._functorch import config
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
 
@@ -177,6 +177,8 @@ class DynamoGraph:
             stack.enter_context(replaced(shapes, "frozen", False))
             if not get_metrics_context().in_progress():
                 stack.enter_context(get_metrics_context())
+                # Outside an event, loading from the compile cache fails, and counts as a miss.
+                stack.enter_context(chromium_event_timed("haversack"))
             yield
 
 
