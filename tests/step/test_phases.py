@@ -53,6 +53,13 @@ def test_a_second_run_starts_lean_and_then_has_the_same_plans():
     assert second.train(4, model()).shares == first.shares
 
 
+def test_a_second_run_does_not_settle_on_its_lean_first_plan():
+    second = Loop(LIMIT, store=Loop(LIMIT).train(4, model()).store)
+    # As a library's workspace does, this leaves no room for the stored plan in the first step.
+    assert not second.train(1, graph := model(), outside=200 * MB).controller.report.settled
+    assert second.train(3, graph).controller.report.settled
+
+
 def test_a_stored_profile_is_only_a_hint():
     first = Loop(LIMIT).train(4, *blocks())
     second = Loop(LIMIT, store=first.store).train(4, *blocks() * 2, outside=200 * MB)

@@ -100,6 +100,8 @@ class StepPlanner:
         self._profile.carried_bytes = 0
         if phase is Phase.UNKNOWN or not (best := self.plan(sizes, phase.may_compile)):
             return False
+        if phase is Phase.REMEMBERED and best.cost:
+            return False  # The room for a cheaper plan is not known until the next step.
         ran = observed.options if phase.is_first_step or ran is None else ran
         sizes.is_verified = best.is_compiled and [*best.options] == [*ran]
         self._most_bytes = max(self._most_bytes, best.peak_bytes)
