@@ -5,9 +5,14 @@
 No kernel runs there, so all the time goes into compiling and planning.
 """
 
+import functools
+import os
+import shutil
+import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.pages import fill_in, markdown
@@ -20,7 +25,7 @@ _JOBS = {
     "varying": ["--layers=4", "--vary=1", "--steps=14"],
     "deep": ["--layers=32"],
 }
-_SHARE = 0.7
+_SHARE, _TRIES = 0.7, 3
 
 
 def _timed(folder: Path, offered_mib: float, job: list[str], flags: list[str]) -> tuple[float, Run]:
@@ -30,12 +35,33 @@ def _timed(folder: Path, offered_mib: float, job: list[str], flags: list[str]) -
     return time.perf_counter() - started, done
 
 
+def _second_runs(folder: Path, *runs: Callable[[], tuple[float, Run]]) -> tuple[float, ...]:
+    """The best time of each. Every try starts from the caches that the first run left."""
+    times = []
+    with tempfile.TemporaryDirectory() as spare:
+        _wait_for_numba(folder)
+        shutil.copytree(folder, spare, dirs_exist_ok=True)
+        for _ in range(_TRIES):
+            times.append([each()[0] for each in runs])
+            shutil.rmtree(folder)
+            shutil.copytree(spare, folder)
+    return tuple(map(min, zip(*times, strict=True)))
+
+
+def _wait_for_numba(folder: Path) -> None:
+    """It outlasts a short job that needs no kernel."""
+    code = "from haversack import warm_up; warm_up.start(); warm_up.wait()"
+    variables = os.environ | {"NUMBA_CACHE_DIR": str(folder / "ours" / "numba")}
+    subprocess.run([sys.executable, "-c", code], env=variables, check=True)
+
+
 def _row(name: str) -> list[str]:
-    with tempfile.TemporaryDirectory() as stock, tempfile.TemporaryDirectory() as ours:
-        (first, plain), (again, _) = (_timed(Path(stock), AMPLE_MIB, _JOBS[name], []) for _ in "12")
+    with tempfile.TemporaryDirectory() as folder:
+        stock = functools.partial(_timed, Path(folder, "stock"), AMPLE_MIB, _JOBS[name], [])
+        first, plain = stock()
         offered, flags = _SHARE * plain.peak / MIB + 1024, ["--memory=auto"]
-        times = [_timed(Path(ours), offered, _JOBS[name], flags)[0] for _ in "12"]
-    pairs = zip(times, (first, again), strict=True)
+        ours = functools.partial(_timed, Path(folder, "ours"), offered, _JOBS[name], flags)
+        pairs = [(ours()[0], first), _second_runs(Path(folder), ours, stock)]
     cells = [f"{own:.1f} s / {theirs:.1f} s = {own / theirs:.2f}" for own, theirs in pairs]
     print(row := [f"`{' '.join(_JOBS[name])}`", *cells], flush=True)
     return row
