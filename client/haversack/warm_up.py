@@ -1,4 +1,4 @@
-"""Has another process compile the planner's kernels, while PyTorch traces the job's first graph.
+"""Has another process compile the planner's kernels, while the job loads and traces its model.
 
 They reach this one through Numba's cache. A thread would not do, since Numba holds the GIL.
 """
@@ -9,9 +9,16 @@ import subprocess
 import sys
 
 from haversack import resources
-from haversack.wire.peak import PLAN_PEAK
 
-_PACKAGE = "haversack_solver.peak"
+# It forks at once, so that a script which waits for its children never meets this one.
+_CODE = """
+import os, sys
+if os.fork() == 0:
+    sys.path[:] = sys.argv[1:]
+    from haversack_solver import jit
+    from haversack_solver.peak import solver
+    jit.fill_cache(solver.__package__, solver.warm_up)
+"""
 _running: dict[int, "subprocess.Popen[bytes]"] = {}
 
 
@@ -20,19 +27,19 @@ def start() -> None:
     """Once, and by one rank of a node."""
     if os.environ.get("LOCAL_RANK", "0") != "0" or resources.cpu_count() < 2:
         return
-    from haversack_solver import jit  # Numba takes half a second to import.
-
-    if PLAN_PEAK.solver and jit.are_worth_caching(_PACKAGE):
-        # The path leaves out the folders that add code to each Python that a job starts.
-        code = f"import sys; sys.path[:] = {sys.path!r}; import {_PACKAGE}.solver as s; s.warm_up()"
-        environment = {name: text for name, text in os.environ.items() if name != "PYTHONPATH"}
-        quiet = subprocess.DEVNULL
-        _running[os.getpid()] = subprocess.Popen(
-            [sys.executable, "-c", code], env=environment, stdin=quiet, stdout=quiet, stderr=quiet
-        )
+    # This leaves out the folders that add code to each Python that a job starts.
+    environment = {name: text for name, text in os.environ.items() if name != "PYTHONPATH"}
+    _running[os.getpid()] = process = subprocess.Popen(
+        [sys.executable, "-c", _CODE, *map(str, sys.path)],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,  # It closes when the work is done.
+        stderr=subprocess.DEVNULL,
+    )
+    process.wait()
 
 
 def wait() -> None:
     """If it has failed, this process compiles them itself."""
     if process := _running.pop(os.getpid(), None):
-        process.wait()
+        process.communicate()

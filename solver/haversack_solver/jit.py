@@ -9,6 +9,7 @@ import contextlib
 import functools
 import hashlib
 import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
@@ -58,12 +59,21 @@ def inlined(function: F) -> F:
     return cast(F, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
 
 
-def are_worth_caching(package: str) -> bool:
-    """Whether the kernels of this package are missing from a cache that could keep them."""
-    caches = (each._cache for each in KERNELS if each.__module__.startswith(package))
-    return not numba.config.DISABLE_JIT and any(
-        isinstance(cache, _Cache) and cache.is_empty() for cache in caches
-    )
+def fill_cache(package: str, warm_up: Callable[[], None]) -> None:
+    """Calls `warm_up` if a cache lacks kernels of this package. Processes take turns at that."""
+    import fcntl  # Windows has none.
+
+    own = (each for each in KERNELS if each.__module__.startswith(package))
+    caches = [each._cache for each in own if isinstance(getattr(each, "_cache", None), _Cache)]
+    if not any(cache.is_empty() for cache in caches):
+        return
+    folder = os.open(caches[0].cache_path, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        if any(cache.is_empty() for cache in caches):
+            warm_up()
+    finally:
+        os.close(folder)
 
 
 def record(**fields: type[np.generic]) -> np.dtype[Any]:

@@ -9,6 +9,8 @@ import pytest
 from haversack import resources
 
 SCRIPT = """
+import os
+
 from haversack import warm_up
 from haversack_solver import jit
 from haversack_solver.peak import solver
@@ -17,11 +19,18 @@ warm_up.start()
 warm_up.wait()
 solver.warm_up()
 print(sum(len(kernel.stats.cache_misses) for kernel in jit.KERNELS))
+try:
+    os.wait()
+except ChildProcessError:
+    print("no child")
 """
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(resources.cpu_count() < 2, reason="it needs a core of its own")
-def test_the_job_finds_every_kernel_in_the_cache(tmp_path):
-    variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    assert subprocess.check_output([sys.executable, "-c", SCRIPT], env=variables) == b"0\n"
+def test_the_job_finds_every_kernel_in_the_cache_and_no_child(tmp_path):
+    """The script's own helper has to wait for the one that the command has started."""
+    (script := tmp_path / "job.py").write_text(SCRIPT)
+    command = [sys.executable, "-m", "haversack", "run", "--memory=auto", script]
+    variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    assert subprocess.check_output(command, env=variables) == b"0\nno child\n"

@@ -94,7 +94,10 @@ def run(as_module: bool, script: str, arguments: tuple[str, ...], **settings: An
         raise click.UsageError(f"there is no script {script!r}: {hint}")
     if importlib.util.find_spec("torch") is None:
         require("torch", "torch")
-    Settings.of(**settings).planner()  # Refuses a bad variable now, rather than inside the script.
+    # This refuses a bad variable now, rather than inside the script.
+    planner = Settings.of(**settings).planner()
+    if settings["memory"] or settings["peak"]:
+        planner.expect_graphs()
 
     descriptor, notes = tempfile.mkstemp(prefix="haversack-run-")
     os.close(descriptor)
