@@ -130,12 +130,12 @@ def test_a_checkpoint_around_compiled_blocks_gets_the_same_plan_twice():
         assert train(by_block=True, run=run) == expected
 
 
-def corrections_made(monkeypatch, error, steps):
-    """With a back end whose plans all hold so many times what the model says."""
+def corrections_made(monkeypatch, errors, steps):
+    """With a back end whose plans hold so many times what the model says. The last one recurs."""
     limit, check, corrected = tight(), candidates.check, Mock(wraps=peak.corrected)
 
     def higher(*arguments):
-        checked = check(*arguments)
+        checked, error = check(*arguments), errors.pop(0) if errors[1:] else errors[0]
         marks = [(node, int(error * held)) for node, held in checked.backward.marks]
         return replace(checked, backward=replace(checked.backward, marks=marks))
 
@@ -147,11 +147,12 @@ def corrections_made(monkeypatch, error, steps):
 
 
 def test_the_first_plan_is_refined_if_it_is_far_from_the_model(monkeypatch):
-    assert corrections_made(monkeypatch, 1.15, steps=1)
+    assert corrections_made(monkeypatch, [1.15], steps=1)
 
 
-def test_a_small_error_of_the_model_costs_no_trial_in_the_first_plan_or_the_next(monkeypatch):
-    assert not corrections_made(monkeypatch, 1.029, steps=3)
+@pytest.mark.parametrize("errors", [[1.04], [1.06, 1]], ids=["recurs", "does not recur"])
+def test_a_small_error_of_the_model_costs_no_further_trial(monkeypatch, errors):
+    assert not corrections_made(monkeypatch, [*errors], steps=3)
 
 
 def test_the_job_may_start_a_profiler_of_its_own():

@@ -29,11 +29,11 @@ from haversack_solver.stats import Stats
 # round takes long, and the model is less exact.
 _MARGINS: dict[bool, tuple[int, ...]] = {False: (0, 1, 5, 20), True: (5, 5, 10, 20)}
 # The first round also allows for the error of the graph's last plan, up to so many thousandths.
-_MOST_FORESEEN_ERROR = 30
+_MOST_FORESEEN_ERROR = 45
 # A plan within this many thousandths of what the model expected is not planned again.
 _TOLERANCE = 20
 # The same, for a lowest plan that fits with room to spare.
-_LOOSE_TOLERANCE = 50
+_LOOSE_TOLERANCE = 100
 # A lowest peak that is this fraction above the model's first is worth a try with a looser limit.
 _FAR_OFF = 10
 # The forms of a graph whose plans are checked: the best by the model, and one to fall back on.
@@ -52,7 +52,7 @@ class PeakPolicy:
         self._where, self._stats = IN_PROCESS, Stats(DEFAULT, 0.0, 0)
         self.chosen: Candidate | None = None
         self._out_of_reach = False
-        self._margins = _MARGINS[compilation.for_inductor]
+        self._margins, self._foreseen = _MARGINS[compilation.for_inductor], 0
         self.model_error = 0
         """The thousandths by which a plan held more than the model said, before any correction."""
         self._low_enough = 0
@@ -101,7 +101,8 @@ class PeakPolicy:
     def _foresee(self, model_error: int) -> None:
         """Leaving room for the same error again often spares a second round."""
         first, *later = self._margins
-        self._margins = (first + min(model_error, _MOST_FORESEEN_ERROR), *later)
+        self._foreseen = min(model_error, _MOST_FORESEEN_ERROR)
+        self._margins = (first + self._foreseen, *later)
 
     def _decide(self, candidates: RewrittenGraph) -> tuple[Candidate, int]:
         """With the limit that it was chosen for, which is 0 for the lowest."""
@@ -195,6 +196,10 @@ class PeakPolicy:
             if len(tried) == 1:
                 modelled = max(expected - limit * margin // 1000, 1)
                 self.model_error = max(1000 * latest.need // modelled - 1000, 0)
+                # Room that was left for an error which has not come is not worth another round.
+                expected = min(
+                    max(latest.need, expected - limit * self._foreseen // 1000), expected
+                )
             if latest.checked is None or _is_settled(latest.need, expected, limit):
                 break
             if self._is_low_enough(latest.need, expected):
