@@ -2,12 +2,14 @@
 
 import tempfile
 from pathlib import Path
+from statistics import mean
 
 from benchmarks.pages import fill_in, markdown
 from benchmarks.turns import against_first, in_turns
 from tests.pytorch.metered import run
 
 _STEPS, _SETTLED = 46, 6
+_WATCHED_STEPS, _PAIRS = 38, 4
 # Each of its twelve shapes has come three times by then.
 _VARYING_STEPS, _VARYING_SETTLED = 72, 36
 _AMPLE = ["--memory=auto"]
@@ -18,21 +20,28 @@ def _uncompiled(folder: Path) -> list[list[str]]:
     everywhere = [*plain, "checkpoints"]
     peaks = [max(run(folder, *job, "--steps=2").of("peak")) for job in (plain, everywhere)]
     halfway = [f"--memory={sum(peaks) // 2}"]
-    jobs = [(plain, []), (everywhere, []), (plain, halfway), (everywhere, halfway), (plain, _AMPLE)]
+    jobs = [(plain, []), (everywhere, []), (plain, halfway), (everywhere, halfway)]
     runs = in_turns(folder, jobs, _STEPS)
-    theirs, *ours, ample = against_first(runs, _SETTLED)
+    theirs, *ours = against_first(runs, _SETTLED)
     rows = [["Uncompiled, a checkpoint on every block", f"{theirs:.3f}", ""]]
-    for name, ratio, job in zip(("plain", "checkpointed"), ours, runs[2:], strict=False):
+    for name, ratio, job in zip(("plain", "checkpointed"), ours, runs[2:], strict=True):
         won, used = (theirs - ratio) / (theirs - 1), 2 * max(job.of("peak")) / sum(peaks)
         note = f"wins back {won:.0%} of that time, in {used:.0%} of the limit"
         rows.append([f"The {name} script, limited to halfway", f"{ratio:.3f}", note])
-    return [*rows, ["Uncompiled, ample memory", f"{ample:.3f}", ""]]
+    return rows
 
 
 def _watched(folder: Path) -> list[list[str]]:
-    job = ["memory_job.py", "wide"]
-    [ratio] = against_first(in_turns(folder, [(job, []), (job, _AMPLE)], _STEPS), _SETTLED)
-    return [["Compiled, ample memory", f"{ratio:.3f}", "the watch alone"]]
+    """Two processes of one script differ by as much as the watch costs, so there are several."""
+    rows = []
+    for name, kinds in (("Uncompiled", ["uncompiled"]), ("Compiled", [])):
+        job = ["memory_job.py", "wide", *kinds]
+        runs = in_turns(folder, [(job, []), (job, _AMPLE)] * _PAIRS, _WATCHED_STEPS)
+        ratios = [1, *against_first(runs, _SETTLED)]
+        plain, ours = ratios[::2], ratios[1::2]
+        note = f"the plain script's own processes differ by {max(plain) / min(plain) - 1:.1%}"
+        rows.append([f"{name}, ample memory", f"{mean(ours) / mean(plain):.3f}", note])
+    return rows
 
 
 def _two_dimensions(folder: Path) -> list[list[str]]:
