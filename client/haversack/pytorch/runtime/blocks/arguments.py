@@ -1,7 +1,8 @@
 """A block's arguments, kept for its second run.
 
 Containers and the script's own objects are copied, since the block may change them, as it does a
-key-value cache. Tensors are shared, without their history.
+key-value cache. Tensors are shared, without their history. What is not copied, such as a callback
+or a generator, is put back like the block's own state.
 """
 
 from __future__ import annotations
@@ -10,12 +11,13 @@ import copy
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
 
 from haversack.pytorch.compat import runtime
-from haversack.pytorch.runtime.blocks.state import is_scripts_object
+from haversack.pytorch.runtime.blocks.state import MOST_MEMBERS, is_scripts_object
 
 # From the call's arguments to a tensor, as in `kwargs["cache"].layers[0].keys`.
 _MOST_DEPTH = 6
@@ -25,7 +27,7 @@ def tensors_in(value: Any, depth: int = 3) -> list[Tensor]:
     """Those that are given or returned directly, or in a tuple, list or dict."""
     if isinstance(value, Tensor):
         return [value]
-    if not depth or not isinstance(value, tuple | list | dict):
+    if not depth or not isinstance(value, tuple | list | dict) or _is_data(value):
         return []
     members = value.values() if isinstance(value, dict) else value
     return [tensor for member in members for tensor in tensors_in(member, depth - 1)]
@@ -34,6 +36,16 @@ def tensors_in(value: Any, depth: int = 3) -> list[Tensor]:
 def copied(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """What was one object before still is: attention may ask whether `query is key`."""
     return _copied(change, {}, _MOST_DEPTH, value)
+
+
+def kept(value: Any) -> tuple[Any, list[Tensor], list[Any]]:
+    """A copy without history, the tensors in it, and what else it shares with the original."""
+    copies: dict[int, Any] = {}
+    duplicate = _copied(without_history, copies, _MOST_DEPTH, value)
+    tensors = [each for each in copies.values() if isinstance(each, Tensor)]
+    shared = [new for old, new in copies.items() if id(new) == old and not isinstance(new, Tensor)]
+    parts = [part for each in shared if isinstance(each, nn.Module) for part in each.modules()]
+    return duplicate, tensors, shared + parts
 
 
 def without_history(tensor: Tensor) -> Tensor:
@@ -68,6 +80,8 @@ def _copied(
 
 def _rebuilt(old: Any, of: Callable[[Any], Any]) -> Any:
     kind = type(old)
+    if kind in (tuple, list, dict, OrderedDict) and _is_data(old):
+        return old
     if kind in (tuple, list):
         return kind(map(of, old))
     if kind in (dict, OrderedDict):
@@ -75,8 +89,16 @@ def _rebuilt(old: Any, of: Callable[[Any], Any]) -> Any:
     if isinstance(old, tuple) and hasattr(old, "_make"):
         return old._make(map(of, old))
     if is_scripts_object(old) and vars(old) and not (callable(old) or hasattr(kind, "__del__")):
-        new = copy.copy(old)
+        new = old
+        with suppress(Exception):  # As from a `__getattr__` that needs the object to be complete.
+            new = copy.copy(old)
         if new is not old:
             vars(new).update({name: of(member) for name, member in vars(old).items()})
         return new
     return old
+
+
+def _is_data(container: Any) -> bool:
+    """Long and not of tensors, like a vocabulary."""
+    members = container.values() if isinstance(container, dict) else container
+    return len(container) > MOST_MEMBERS and not isinstance(next(iter(members)), Tensor)

@@ -30,11 +30,11 @@ class Checkpointing:
         self._call, self._graph, self._is_first = call, graph, graph not in site.vetted
         self._vetting: Vetting | None = None
         self._before: State | None = None
+        own, given = [] if site.is_scripts else self._parts(), (call.args, call.kwargs)
+        self.rerun = Rerun(call.function, given, own, graph.device, site.leave_alone)
         if site.is_scripts:  # The script has vouched for a second run.
-            self.rerun = Rerun(call.function, [], graph.device, site.leave_alone)
             self._before = State(self._parts(), [call.function]) if self._is_first else None
         else:
-            self.rerun = Rerun(call.function, self._parts(), graph.device, site.leave_alone)
             self._vetting = Vetting(self.rerun) if self._is_first else None
 
     def finish(self, planned: RunningCall, main: Tensor, results: Any) -> bool:

@@ -180,6 +180,8 @@ def _add(module: nn.Module, name: str, stack: int, **how: bool) -> None:
     elif modules.diversion(module) is None:
         # Weakly, or deleting a model would no longer free its memory at once.
         diversion = functools.partial(_diverted, weakref.ref(module))
+        # A module with a parametrized weight is copied attribute by attribute, this one included.
+        vars(diversion)["__deepcopy__"] = lambda _: None
         _entries[module] = entry = Entry(name, stack, diversion, **how)
         _set_diverted(module, entry, True)
 

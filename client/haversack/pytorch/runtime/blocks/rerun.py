@@ -81,19 +81,22 @@ class _Enough(Exception):
 
 
 class Rerun:
-    """`own` are the block's modules, with itself first. Without any, it is the script's own
-    checkpoint, whose side effects are repeated just as they are without Haversack.
+    """`given` are the call's `args` and `kwargs`, and `own` the block's modules, with itself first.
+    Without any, it is the script's own checkpoint, whose side effects are repeated just as they are
+    without Haversack.
     """
 
     def __init__(
         self,
         function: Callable[..., Any],
+        given: tuple[Any, Any],
         own: Sequence[nn.Module],
         device: torch.device,
         on_trouble: Callable[[str], None],
     ) -> None:
         self._function, self._device, self._on_trouble = function, device, on_trouble
-        self.state = State(own, [function] * bool(own))
+        self._arguments, tensors, shared = arguments.kept(given)
+        self.state = State(own, [function, *shared] if own else ())
         self.hooks = Hooks(own[1:], self.state) if own else None
         own_generators = [*self.state.generators, *(self.hooks.generators if self.hooks else ())]
         self._ambient, self._context = Ambient(device, own_generators), contextvars.copy_context()
@@ -102,21 +105,12 @@ class Rerun:
         self._is_checked = False
         self._dropped = 0
         """How many of the first slots are let go of. The second run ends after them."""
-        self._arguments: Any = None
-        self._watched: list[tuple[Tensor, int]] = []
+        self._watched = [(t, runtime.version_of(t)) for t in (*self.state.tensors, *tensors)]
         """What the second run reads, each with its version."""
         self._saved_anyway: set[int] = set()
         """The ids of those that the block as written saves, and so must not change."""
 
     def first_run(self, args: Any, kwargs: Any) -> Any:
-        read = list(self.state.tensors)
-
-        def kept(tensor: Tensor) -> Tensor:
-            read.append(arguments.without_history(tensor))
-            return read[-1]
-
-        self._arguments = arguments.copied((args, kwargs), kept)
-        self._watched = [(tensor, runtime.version_of(tensor)) for tensor in read]
         with ExitStack() as stack:
             stack.enter_context(saved_tensors_hooks(self._pack, self._unpack))
             stack.enter_context(without_cast_cache())
@@ -257,6 +251,9 @@ class Rerun:
             self._context.copy().run(self._run_again)
         if pending:
             raise _different()
+        for slot in filter(None, slots):  # A buffer that the run changed has its old version again.
+            assert slot.tensor is not None
+            slot.version = min(slot.version, runtime.version_of(slot.tensor))
         if modules.collectives_so_far() != collectives:
             self._on_trouble("it communicates with other ranks")
 

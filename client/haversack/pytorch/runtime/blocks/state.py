@@ -2,8 +2,8 @@
 
 A second run sees that state again, and whatever it changes is undone. So a counter counts once, a
 list is appended to once, and batch norm's statistics move once. The search starts at modules and
-functions, and follows attributes, closures and the globals that the code names. It stops at
-PyTorch's and Python's own objects, such as FSDP's state or a logger.
+functions, and follows attributes, closures and the globals that the code names, its own or those of
+an import. It stops at PyTorch's and Python's own objects, such as FSDP's state or a logger.
 """
 
 from __future__ import annotations
@@ -31,12 +31,13 @@ _MOST_DEPTH = 5
 # Those to a global that `forward` names. What lies further away, the block may never touch.
 _OWN_DEPTH = 2
 # A longer container is taken for the script's data. It is restored, and its members are not.
-_MOST_MEMBERS = 256
+MOST_MEMBERS = 256
 _MOST_RESTORED = 100_000
 # A tensor up to this size is copied, since batch norm changes its own without a new version.
 _MOST_COPIED_BYTES = 1 << 18
 _ATOMS = {type(None), bool, int, float, str, bytes, types.ModuleType}
 _LIBRARIES = "torch", "triton", "numpy", "haversack"
+_CODE = type, types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial
 _UNSET = object()
 
 
@@ -67,6 +68,8 @@ class State:
             )
             pending = [v for each in pending if type(each) not in _ATOMS for v in self._enter(each)]
         self._copies = [each.clone() for each in self._small]
+        weights = [each for each in (*self.tensors, *self._small) if isinstance(each, nn.Parameter)]
+        self._keep(weights, _read_trained, _write_trained)
 
     def now(self) -> list[Any]:
         """For `is_same`."""
@@ -136,7 +139,7 @@ class State:
             self.generators.append(value)
         elif isinstance(value, nn.Module):  # Not a part of the block, such as its owner.
             return self._enter_module(value) if modules.is_plain(value) else ()
-        elif isinstance(value, type | types.FunctionType | types.MethodType | functools.partial):
+        elif isinstance(value, _CODE):
             return self._enter_code(value)
         elif is_scripts_object(value):
             return [vars(value), type(value)] if callable(value) else self._enter(vars(value))
@@ -155,24 +158,47 @@ class State:
             held = self._keep(held, _read_dict, _write_dict) if is_plain else [*held.values()]
         elif not isinstance(held, tuple) and len(held) <= _MOST_RESTORED:
             held = self._keep(held, list, _write_members)
-        return held if len(held) <= _MOST_MEMBERS else ()
+        return held if len(held) <= MOST_MEMBERS else ()
 
     def _enter_code(self, code: Any) -> Sequence[Any]:
         if isinstance(code, functools.partial):
             return [code.func, *code.args, *code.keywords.values()]
         if isinstance(code, types.MethodType):
             return [code.__func__, code.__self__]
+        if isinstance(code, types.BuiltinMethodType):
+            return [code.__self__]
         if is_library(code):
             return [vars(code).get("__wrapped__")]
-        if isinstance(code, type):
-            called = [getattr(code, name, None) for name in ("forward", "__call__")]
-            names = [n for each in called for n in _names_in(inspect.unwrap(each or type))]
-            own = [name for name in names if name in vars(code)]
-            return [*called, *self._keep((code, own), _read_class, _write_class)]
-        scope = code.__globals__
-        names = [name for name in _names_in(code) if name in scope]
-        values = self._keep((scope, names), _read_globals, _write_globals)
-        return [*values, *self._keep(code.__closure__ or (), _read_cells, _write_cells)]
+        return self._enter_class(code) if isinstance(code, type) else self._enter_function(code)
+
+    def _enter_class(self, kind: type) -> list[Any]:
+        """What a call of an instance names, in the class and in its bases."""
+        tables = {base: vars(base) for base in kind.__mro__ if not is_library(base)}
+        names, pending = set[str](), {"forward", "__call__"}
+        while pending:
+            names |= pending
+            members = (table[name] for table in tables.values() for name in table.keys() & pending)
+            pending = {name for each in members for name in _names_in(_function(each))} - names
+        return [
+            value.__func__ if isinstance(value, staticmethod | classmethod) else value
+            for base, table in tables.items()
+            for value in self._keep((base, [*table.keys() & names]), _read_class, _write_class)
+        ]
+
+    def _enter_function(self, function: types.FunctionType) -> list[Any]:
+        names = _names(function.__code__)
+
+        def named_in(scope: dict[str, Any]) -> list[Any]:
+            own = [name for name in names if name in scope]
+            return self._keep((scope, own), _read_globals, _write_globals)
+
+        cells = self._keep(function.__closure__ or (), _read_cells, _write_cells)
+        values, imports = [*named_in(function.__globals__), *cells], set()
+        for value in values:  # It grows, as for `package.module.name`.
+            if _is_scripts_import(value) and id(value) not in imports:
+                imports.add(id(value))
+                values.extend(named_in(vars(value)))
+        return values
 
 
 def differences(one: Tensor, other: Tensor) -> Tensor:
@@ -197,8 +223,22 @@ def is_scripts_object(value: Any) -> bool:
 
 
 def is_library(code: Any) -> bool:
-    package = (code.__module__ or "").partition(".")[0]
+    return _is_library_name(code.__module__ or "")
+
+
+def _is_library_name(name: str) -> bool:
+    package = name.partition(".")[0]
     return package in sys.stdlib_module_names or package in _LIBRARIES
+
+
+def _is_scripts_import(value: Any) -> bool:
+    return type(value) is types.ModuleType and not _is_library_name(value.__name__)
+
+
+def _function(member: Any) -> Any:
+    """Of a class, without its decorators."""
+    is_code = isinstance(member, types.FunctionType | staticmethod | classmethod)
+    return inspect.unwrap(member) if is_code else None
 
 
 def _is_iterator(kind: type) -> bool:
@@ -234,6 +274,16 @@ def _write_dict(owner: dict[Any, Any], values: list[Any]) -> None:
 def _write_members(owner: Any, values: list[Any]) -> None:
     owner.clear()
     (owner.update if isinstance(owner, set) else owner.extend)(values)
+
+
+def _read_trained(weights: list[Tensor]) -> list[Any]:
+    return [weight.requires_grad for weight in weights]
+
+
+def _write_trained(weights: list[Tensor], values: list[Any]) -> None:
+    for weight, value in zip(weights, values, strict=True):
+        if weight.requires_grad != value and weight.is_leaf:
+            weight.requires_grad = value
 
 
 def _read_globals(owner: tuple[dict[str, Any], list[str]]) -> list[Any]:
