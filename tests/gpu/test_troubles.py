@@ -54,6 +54,13 @@ def test_memory_that_a_library_takes_later_lowers_the_limit(troubled):
     assert not job.warnings
 
 
+@pytest.mark.parametrize("how", ["uncompiled", "whole"])
+def test_a_model_that_is_tried_on_the_cpu_is_planned_on_the_device(troubled, how):
+    job = troubled("starts on the cpu", how).checked()
+    assert 0.75 * LIMIT < job.of("allocated")[-1] <= job.peak <= LIMIT
+    assert not job.warnings
+
+
 def test_two_jobs_share_a_device(tmp_path):
     shared = {"NULLGPU_SHARED": str(tmp_path / "device"), "TMPDIR": str(tmp_path)}
     both = [start(tmp_path, 2 * OFFERED, SCRIPT, "shares", "blocks", env=shared) for _ in "ab"]

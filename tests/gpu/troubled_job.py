@@ -57,11 +57,14 @@ def loss_at(step):
     return loss
 
 
-with torch.device("cuda"):
+with torch.device("cpu" if "starts on the cpu" in troubles else "cuda"):
     model = nn.Sequential(*(Block() for _ in range(8)))
+if "starts on the cpu" in troubles:
+    model(torch.randn(2, WIDTH))
+    model.cuda()
 optimizer, kept = torch.optim.AdamW(model.parameters()), []
 how = {"mode": "reduce-overhead"} if "cuda graphs" in troubles else {"backend": "aot_eager"}
-for module in model if "blocks" in troubles else [model]:
+for module in [] if "uncompiled" in troubles else model if "blocks" in troubles else [model]:
     module.compile(**how)
 if "high record" in troubles:
     take(7000)

@@ -134,7 +134,11 @@ class Registration:
         if self._job:
             self._job.close()
         self._graphs.close()
-        if not (self.graphs or self.step or self._superseded or observers):
+        if self.graphs or self.step or self._superseded or observers:
+            return
+        if self._job:
+            log("no step was finished with a compiled graph or a model of blocks while registered")
+        else:
             log(
                 "no training graph reached the partitioner while registered. Register before the "
                 "first call of a torch.compile model that needs gradients, and use the inductor "

@@ -96,6 +96,7 @@ class Job:
     def block_begins(
         self, graph: BlockGraph, dims: tuple[int, ...]
     ) -> tuple[Tracker, RunningCall] | None:
+        self._leave_cpu_for(graph.device)
         is_first = self._controller is None
         if self._has_failed or not (_is_main(graph.device) if is_first else self._follows(graph)):
             return None
@@ -133,6 +134,7 @@ class Job:
         graph, request = Variants(source), None
         if not self._has_failed:
             with self.forgiving():
+                self._leave_cpu_for(source.device)
                 controller = self._controller or self._new_controller(source.device)
                 self._weights.note(live := self._meter.live_tensors())
                 # Inside a block, it is the block that is checkpointed or not.
@@ -152,7 +154,8 @@ class Job:
                 controller.check_early(option, live.inventory)
 
         def run(*args: Any) -> Any:
-            if self._has_failed or backends.is_tracing() or not self._follows_call():
+            is_current = controller is self._controller and not self._has_failed
+            if not is_current or backends.is_tracing() or not self._follows_call():
                 return first(*args)
             try:
                 return self._run(controller, graph, args, first)
@@ -161,6 +164,14 @@ class Job:
                 raise
 
         return run
+
+    def _leave_cpu_for(self, device: torch.device) -> None:
+        """A script may try its model on the CPU before it moves it. The job then starts anew."""
+        has_moved = self._device.type == "cpu" and device.type not in ("cpu", "meta")
+        if has_moved and self._active():
+            self._stop(Phase.CLOSED)
+            self._controller, self._has_announced, self._weights = None, False, WeightWatch()
+            self._known_blocks.clear()
 
     def _new_controller(self, device: torch.device) -> Controller[Planned]:
         settings = self._settings
