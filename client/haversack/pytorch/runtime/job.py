@@ -168,7 +168,7 @@ class Job:
     def _leave_cpu_for(self, device: torch.device) -> None:
         """A script may try its model on the CPU before it moves it. The job then starts anew."""
         has_moved = self._device.type == "cpu" and device.type not in ("cpu", "meta")
-        if has_moved and self._active():
+        if has_moved and not self._has_failed and threading.get_ident() == self._thread:
             self._stop(Phase.CLOSED)
             self._controller, self._has_announced, self._weights = None, False, WeightWatch()
             self._known_blocks.clear()
