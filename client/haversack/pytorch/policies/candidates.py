@@ -114,16 +114,19 @@ class RewrittenGraph:
         self._lowered_by = forward, saved
 
     def room(self, margin: int) -> Column:
-        """Per operation: the bytes by which a plan must stay below the limit."""
+        """Per operation: the bytes by which a plan must stay below the limit.
+
+        `margin` is for the model's error. What is saved is known exactly, and needs none.
+        """
         graph, (forward, saved) = self.description.graph, self._offsets
-        room, turn = np.zeros(graph.operations, np.int64), graph.forward_operations
-        room[:turn] = forward
+        room, turn = np.full(graph.operations, margin, np.int64), graph.forward_operations
+        room[:turn] += forward
         # The first incoming gradient arrives when only results and saved tensors are held.
         if tangents := self.description.tangents[:1]:
             edge = [*graph.outputs[graph.outputs < graph.forward_tensors], *tangents]
-            room[turn] = max(saved - int(graph.sizes[edge].sum()), 0)
+            room[turn] = max(saved - int(graph.sizes[edge].sum()), margin)
         room[turn:] += self.prolonged_bytes
-        return room + margin
+        return room
 
     def kept_bytes(self, plan: Timeline) -> int:
         """What it saves, besides its results."""
