@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -38,6 +39,14 @@ def start_server():
     yield start
     for server in servers:
         server.kill()
+
+
+@pytest.fixture
+def ctrl_c():
+    """Makes SIGINT work, here and in children. A process started in the background ignores it."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture

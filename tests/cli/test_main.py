@@ -45,6 +45,7 @@ def test_a_picture_is_checked_before_the_work(items, tmp_path):
     assert "no folder" in complaint(haversack("curve", items, "--plot", tmp_path / "a/c.png"), 2)
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_long_work_shows_progress_on_a_terminal_and_stops_on_ctrl_c(write, server, remote):
     sizes = np.random.default_rng(0).integers(2**50, 2**51, 80).tolist()
     file = write(json.dumps({"memory": sizes, "runtime": sizes}), "hard.json")

@@ -84,17 +84,13 @@ def test_limits_refuse_or_grow_but_never_change_the_plan():
     ],
     ids=["cancel", "ctrl-c"],
 )
+@pytest.mark.usefixtures("ctrl_c")
 def test_an_interrupted_solve_frees_everything(method, interrupt, error):
     warm_up()
     problem = long_problem(method)
-    # A process started in the background inherits SIGINT ignored.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     workspace, threads = Interrupted(interrupt), threading.active_count()
-    try:
-        with pytest.raises(error) as caught:
-            solve(problem, workspace)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(error) as caught:
+        solve(problem, workspace)
     # `caught` still holds the traceback, and so the solver's frames.
     assert resident_bytes() - workspace.before < TOUCHED_BYTES / 4, caught.traceback
     assert (workspace.held_bytes, workspace.checks) == (0, 1)
