@@ -119,7 +119,7 @@ class Metrics:
             self._histogram("job_used_ratio", "Their peaks over their limits.", _USED),
             self._histogram("job_recomputed_ratio", "The flops that they repeat.", _SHARES),
         )
-        self._jobs_over = self._counter("jobs_over_limit", "Settled jobs that pass their limit.")
+        self._jobs_over = self._counter("jobs_over_limit", "Settled jobs that exceed their limit.")
 
     def watch_lane(self, name: str, lane: Lane) -> Callable[[float], None]:
         """Export a lane's state, and return the function that records a wait in its queue."""

@@ -85,7 +85,7 @@ def test_the_switch_is_true_or_false():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:graph .* (may pass its peak|could not be enforced)")
+@pytest.mark.filterwarnings("ignore:graph .* (may exceed its peak|could not be enforced)")
 @pytest.mark.parametrize("way", ["by hand", "linear_cross_entropy", "auto_chunker"])
 def test_a_loss_that_is_in_chunks_already_is_not_made_worse(way):
     loss, backend = {"by hand": by_hand, "linear_cross_entropy": fused}.get(way), "aot_eager"

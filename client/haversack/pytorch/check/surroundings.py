@@ -26,7 +26,7 @@ def watched(compiled: Callable[..., Any], name: str, saved_bytes: int) -> Callab
     def found(cause: str) -> None:
         if cause in causes:
             causes.discard(cause)
-            warn(f"graph {name} may pass its peak: {cause.format(format_size(saved_bytes))}")
+            warn(f"graph {name} may exceed its peak: {cause.format(format_size(saved_bytes))}")
 
     def before_backward(_gradients: object) -> None:
         # Compiled autograd traces hooks.

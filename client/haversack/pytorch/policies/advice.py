@@ -62,14 +62,14 @@ def doubts(
             warnings.append(f": the peak could not be enforced, as {node.name} {cause}")
     room = max(limit - chosen.peak_bytes, 0)
     if call := next((c for c in map(Call.at, description.operations) if _may_take(c, room)), None):
-        warnings.append(f" may pass its peak: what {call.operator} allocates inside cannot be seen")
+        warnings.append(f" may exceed its peak: what {call.operator} allocates inside is unseen")
     if any(map(nodes.has_symbolic_size, partition.joint.inputs)):
         warnings.append(
             " has dynamic shapes: the peak holds for the sizes of this call, and larger inputs "
             "will take more. Send the largest batch first"
         )
     if description.device.type == "cuda" and runtime.uses_cuda_graphs():
-        warnings.append(" may pass its peak: CUDA graphs keep a pool of memory, and copy inputs")
+        warnings.append(" may exceed its peak: CUDA graphs keep a pool of memory, and copy inputs")
     if partition.budget < 1:
         warnings.append(f" has a budget of {partition.budget:g}, and peak takes its place")
     return warnings
