@@ -22,6 +22,8 @@ class RunningCall:
     saved: Saved | None = None
     retained: list[int] = field(default_factory=list)
     """The moments in which a backward pass ran through it, and kept the graph."""
+    allows_retaining: bool = False
+    """Whether `held` is that of such a pass, and so too high for one that frees what was saved."""
     dropped: int | None = None
     spilled: int | None = None
     """The last moment in which the device held what it saved, if that came early."""
@@ -141,9 +143,10 @@ class Tracker:
             own = [(call.forward, held.forward, 0)]
             if call.backward:
                 own.append((call.backward, held.backward, 0 if call.spilled else held.saved))
+            may_hold_less = is_scaled or call.allows_retaining
             for moment, expected, there in own:
                 rise = readings[moment].peak - readings[moment].start
-                outside[moment] -= min(expected, rise + there) if is_scaled else expected
+                outside[moment] -= min(expected, rise + there) if may_hold_less else expected
             if call.retained:
                 # Such a pass frees nothing that was saved, and a leaner plan makes more besides.
                 lean = graph.held(first_step.leanest(graph, call.size), call.size)

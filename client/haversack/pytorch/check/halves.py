@@ -52,8 +52,11 @@ def check(
         storageless = [v for node, v in zip(taken, handed, strict=True) if STORAGELESS in node.meta]
         meter.ignore(storageless)
         meter.count(handed)
-        saved.clear()
         kept = [] if runtime.FREES_INCOMING_GRADIENTS else _tangents(taken, handed)
+        # Inductor may recompute early, counting on frees that `retain_graph=True` puts off.
+        if compilation.pending and compilation.pending.is_retained:
+            kept += saved.values()
+        saved.clear()
         gradients, backward = meter.run(program, handed)
         kept.clear()
         end = meter.live + _largest_copy(inputs, gradients)

@@ -109,7 +109,7 @@ class DynamoGraph:
         """With a test of the sizes that the code is valid for. Only a `pending` is planned."""
         tag, sizes = (repr(pending.request), pending.request.sizes) if pending else ("", ())
         if pending:
-            tag += ", logits held" * pending.job_holds_logits
+            tag += ", logits held" * pending.job_holds_logits + ", retained" * pending.is_retained
             pending.dims = dict(zip(self._dims, self.dims(sizes or self.traced_sizes), strict=True))
         is_first, shapes = self._known_guards is None, self._fake_mode.shape_env
         solver = config.activation_memory_budget_solver
@@ -122,7 +122,7 @@ class DynamoGraph:
                 if isinstance(solver, Solver)
                 else solver,
                 _sync_decision_cross_ranks=False,
-                donated_buffer=config.donated_buffer and (pending is None or pending.donates),
+                donated_buffer=config.donated_buffer and not (pending and pending.is_retained),
             ),
             _without_collectives(),
             holding(nodes.symbol_values, self._values(sizes)),

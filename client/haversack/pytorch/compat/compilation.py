@@ -41,8 +41,8 @@ class PendingCompile:
     """A request on its way to the policy, and the answer on its way back."""
 
     request: CompileRequest
-    donates: bool = True
-    """Whether the backward pass may overwrite what was saved, which rules out `retain_graph`."""
+    is_retained: bool = False
+    """Whether the backward pass must allow `retain_graph=True`, and so leave what was saved."""
     job_holds_logits: bool = False
     """Whether those that the graph returns beside its loss were seen to outlive `backward()`."""
     model_error: int = 0

@@ -73,6 +73,7 @@ class _Waiting:
         self._graph.job_holds_logits = self.logits() is not None
         if keeps_graph := runtime.keeps_graph():
             self._graph.allow_retaining(node)
+        self._call.allows_retaining = self._graph.is_retained
         self._tracker.backward_begins(self._call, keeps_graph)
         if self._tracker.is_measuring and not keeps_graph:
             # A hook after the node itself would hold its incoming gradients until then.

@@ -55,7 +55,7 @@ class Variants:
         if request in self.code:
             return None
         pending = PendingCompile(
-            request, not self.is_retained, self.job_holds_logits, self._model_error
+            request, self.is_retained, self.job_holds_logits, self._model_error
         )
         with apart():
             self.code[request], self.is_valid[request] = self.source.compile(pending)
