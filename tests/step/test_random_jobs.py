@@ -10,7 +10,11 @@ import pytest
 from tests.step.simulated import MB, Device, Graph, Loop, Store
 
 JOBS, SEED = int(os.environ.get("FUZZ_JOBS", 60)), int(os.environ.get("FUZZ_SEED", 0))
-STORED_BUT_NEVER_PLANNED = 289
+RARE = {
+    289: "a graph that was stored, but never planned",
+    561: "the room shrinks to what an earlier run ended with",
+    1788: "accumulation begins after a penalty was seen",
+}
 LIMIT, STEPS = 1000 * MB, 40
 UNFORESEEN = "extra call", "penalty", "retained", "skipped", "more layers"
 FORESEEN = "accumulation", "evaluation", "growth", "late state", "sizes", "checkpoint", "unfreezing"
@@ -65,7 +69,7 @@ def run(draw, shape, habits, store):
     return loop, surprises
 
 
-@pytest.mark.parametrize("seed", [*range(SEED, SEED + JOBS), STORED_BUT_NEVER_PLANNED])
+@pytest.mark.parametrize("seed", [*range(SEED, SEED + JOBS), *RARE])
 def test_a_random_job_keeps_to_the_rules(seed):
     draw, store = random.Random(seed), Store()
     shape = draw.choice([1, 1, 4, 8]), draw.randrange(700, 1300) * 1024

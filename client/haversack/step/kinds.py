@@ -105,7 +105,9 @@ class Kinds:
         key = order, seen.carried_bytes > self._noticeable
         if key not in self._kinds and len(self._kinds) >= self._params.most_kinds:
             del self._kinds[min(self._kinds, key=lambda each: self._kinds[each].count)]
-        return self._kinds.setdefault(key, _Kind())
+        # What the first microbatch of a step has held now and then, a later one may hold too.
+        first = self._kinds.get((order, False), _Kind())
+        return self._kinds.setdefault(key, _Kind(surplus=first.surplus))
 
     @property
     def _noticeable(self) -> float:

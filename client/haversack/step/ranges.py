@@ -30,6 +30,8 @@ class SizeRange:
     compilations: Counter[str] = field(default_factory=Counter)
     compiled_for: int = 0
     """The room in which those were made, less what is held outside the calls."""
+    is_inherited: bool = False
+    """Whether both are an earlier run's, which stored only the room that it ended with."""
     visits: int = 0
     is_waiting: bool = False
     """Whether a compilation is due, but too many have been made lately."""
@@ -118,7 +120,7 @@ class SizeRanges:
         stored, room = self._stored
         for seen in stored:
             if seen.calls[0].graph == sizes.first and self._covers(sizes, seen.calls[0].size):
-                sizes.compiled_for = room - _most_outside(seen)
+                sizes.compiled_for, sizes.is_inherited = room - _most_outside(seen), True
                 for graph in {call.graph for call in seen.calls}:
                     requests = (option.request for option in self._profile.graphs[graph].options)
                     if any(request and not request.repeats for request in requests):
@@ -132,6 +134,8 @@ class SizeRanges:
         change = abs(room - sizes.compiled_for) / profile.limit_bytes
         if change > (params.noticeable_share if used < params.idle_share else params.new_room):
             sizes.compilations, sizes.compiled_for = Counter(), room
+        if sizes.is_inherited:
+            sizes.compiled_for, sizes.is_inherited = room, False
         if used <= 1 and (not best.cost or (len(calls) == 1 and used >= params.full_share)):
             return set()
         if (
