@@ -1,7 +1,7 @@
 """`make test-gpu`: four jobs on a real device, each unplanned, with checkpoints and planned.
 
-A planned job's allocator is capped at its limit, so more than that ends it. Without a device, the
-jobs run on the null runtime, which has no values and no times. Arguments choose jobs by name.
+A planned job's allocator is held to its limit. Without a device, the jobs run on the null runtime,
+which has no values and no times. Arguments choose jobs by name.
 """
 
 import statistics
@@ -79,17 +79,20 @@ def row(folder, options, env, deadline):
     stock = run(gradients=files[0] if IS_REAL else "")
     limit = int(SHARE * stock.peak)
     flags = [f"--memory={limit}"]
-    ours = run(flags, fraction=limit / total, gradients=files[1] if IS_REAL else "")
+    # A cap refuses tensors that CUDA graphs' pool has room for, and the job would go uncaptured.
+    cap = {} if "mode" in options else {"fraction": limit / total}
+    ours = run(flags, **cap, gradients=files[1] if IS_REAL else "")
     print(*ours.warnings, sep="\n", end="\n" * bool(ours.warnings), file=sys.stderr)
     sizes = limit, ours.settled["planned"], ours.peak, max(ours.of("reserved"))
     cells = [f"{size / MIB:,.0f}" for size in sizes]
+    fits = max(ours.of("reserved")) <= limit
     if not IS_REAL:
-        return cells, ours.peak <= limit
+        return cells, fits
     error, blocks = gradient_error(*files), run(checkpoints=1)
     estimate = milliseconds(stock) + added_milliseconds(folder, options.get("accumulate", 1))
     cells += [f"{error:.1e}", f"{milliseconds(ours):.1f}", f"{estimate:.1f}"]
     cells += [f"{milliseconds(job):.1f} at {job.peak / MIB:,.0f}" for job in (stock, blocks)]
-    return cells, ours.peak <= limit and error <= MOST_GRADIENT_ERROR
+    return cells, fits and error <= MOST_GRADIENT_ERROR
 
 
 def main():
