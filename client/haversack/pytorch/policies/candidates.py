@@ -139,11 +139,15 @@ class RewrittenGraph:
         if not (forward or saved or self.prolonged_bytes):
             return candidate.peak_bytes
         if checked is None or checked.is_partial:
-            graph = self.description.graph.with_room(self.room(0))
-            return simulate(graph, candidate.timeline.saved).peak_bytes
+            return self.modelled_need(candidate)
         kept = self.kept_bytes(candidate.timeline) + self.prolonged_bytes + saved
         backward = checked.backward.peak_bytes + self.prolonged_bytes
         return max(checked.forward.peak_bytes + forward, kept, backward)
+
+    def modelled_need(self, candidate: Candidate) -> int:
+        """The same by the model alone, with no margin and no corrections."""
+        graph = self.description.graph.with_room(self.room(0))
+        return simulate(graph, candidate.timeline.saved).peak_bytes
 
     @cached_property
     def default_timeline(self) -> Timeline:

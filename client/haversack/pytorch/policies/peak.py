@@ -23,7 +23,6 @@ from haversack.sizes import format_size
 from haversack_solver.errors import Error, LimitExceeded
 from haversack_solver.peak.plan import DEFAULT, GraphPlan, Selection
 from haversack_solver.peak.problem import GraphProblem
-from haversack_solver.peak.timeline import simulate
 from haversack_solver.stats import Stats
 
 # Per round: the room left for the model's error, in thousandths of the limit. Under inductor a
@@ -195,8 +194,7 @@ class PeakPolicy:
             tried.append(replace(latest, lower_bound=selection.lower_bound, room=room))
             expected = latest.timeline.peak_bytes
             if len(tried) == 1:
-                bare = description.graph.with_room(candidates.room(0))
-                modelled = max(simulate(bare, selection.saved).peak_bytes, 1)
+                modelled = max(candidates.modelled_need(latest), 1)
                 self.model_error = max(1000 * latest.need // modelled - 1000, 0)
                 # Room that was left for an error which has not come is not worth another round.
                 expected = min(
