@@ -34,6 +34,7 @@ class Settings:
     timeout: float | None = None
     compile: bool = False
     keep_checkpoints: bool = False
+    chunk: bool = True
 
     @classmethod
     def of(
@@ -55,7 +56,7 @@ class Settings:
             )
         if memory is not None and (budget is not None or peak is not None):
             raise ValueError("memory limits the whole step, so give no budget or peak with it")
-        for name in ("chunk_loss", "compile", "keep_checkpoints"):
+        for name in ("chunk", "chunk_loss", "compile", "keep_checkpoints"):
             if not isinstance(value := others.get(name, False), bool):
                 raise TypeError(f"{name} is True or False, not {value!r}")
         if memory is None and others.get("compile"):
@@ -93,6 +94,8 @@ class Settings:
             key += ", memory"  # Each compilation adds the room that it is for.
         if self.keep_checkpoints:
             key += ", keep checkpoints"
+        if not self.chunk:
+            key += ", no chunks"
         if not self.chunk_loss:
             key += ", whole loss"
         if self.record is not None:

@@ -42,7 +42,7 @@ def with_accuracy(model, h, y):
 
 def preference(model, h, y):
     sequences = picked(model.head(h), y).sum(-1) / 100
-    return -F.logsigmoid(sequences[1] - sequences[2])
+    return -F.logsigmoid(sequences[1:] - sequences[:1]).mean()
 
 
 class Clipped(torch.autograd.Function):

@@ -65,7 +65,9 @@ def test_lengths_that_vary_with_the_longest_coming_late(tmp_path):
 
 @pytest.mark.parametrize("job", [["ddp"], ["fsdp", "blocks"]], ids=["ddp", "fsdp"])
 def test_two_ranks_with_different_lengths(tmp_path, job):
-    planned, _ = limited(tmp_path, *job, ranks=2)
+    # On a busy machine gloo's own thread frees some buffers, unseen, and plans then leave room.
+    planned, limit = limited(tmp_path, *job, ranks=2, least=0.7)
+    assert all(max(planned.of("peak", rank)) >= 0.85 * limit for rank in range(2))
     assert job != ["ddp"] or "/0.2:" in planned.log
 
 

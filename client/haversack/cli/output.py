@@ -67,5 +67,6 @@ def progress(activity: str, steps: int | None = None) -> Iterator[Callable[[], N
         yield lambda: bar.advance(task)
 
 
-def loss_fact(chunks: int) -> dict[str, str]:
-    return {"Loss": f"in {chunks} chunks"} if chunks else {}
+def form_facts(loss_chunks: int, rewrites: Sequence[str]) -> dict[str, str]:
+    facts = {"Loss": loss_chunks and f"in {loss_chunks} chunks", "Also": ", ".join(rewrites)}
+    return {name: text for name, text in facts.items() if text}

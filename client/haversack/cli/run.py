@@ -70,7 +70,13 @@ def _share(text: str) -> float:
     "--no-chunk-loss",
     "keeps_loss_whole",
     is_flag=True,
-    help="Never compute a language model's loss in chunks, which changes its rounding.",
+    help="Never compute a loss in chunks, which changes its rounding.",
+)
+@click.option(
+    "--no-chunk",
+    "keeps_all_whole",
+    is_flag=True,
+    help="Compute nothing in chunks: no loss, MLP or other row-wise part.",
 )
 @click.option("-m", "as_module", is_flag=True, help="SCRIPT is a module, as in `python -m`.")
 @click.argument("script")
@@ -86,6 +92,7 @@ def run(as_module: bool, script: str, arguments: tuple[str, ...], **settings: An
       torchrun --nproc-per-node 8 -m haversack run --budget 0.3 train.py
     """
     settings["chunk_loss"] = not settings.pop("keeps_loss_whole")
+    settings["chunk"] = not settings.pop("keeps_all_whole")
     options.check_one_limit(settings["budget"], settings["peak"], settings["memory"])
     if settings["compile"] and settings["memory"] is None:
         raise click.UsageError("--compile needs a limit for the whole step, like --memory auto")

@@ -171,7 +171,7 @@ def _solve_graph(
             f"against {format_size(unplanned)} without a budget",
             "Saved": f"{len(plan.saved):,} tensors, {format_size(plan.saved_bytes)}",
             "Recomputed": f"{output.percent(plan.recomputed_share)} of the forward pass's flops",
-            **output.loss_fact(plan.loss_chunks),
+            **output.form_facts(plan.loss_chunks, plan.rewrites),
             "Solved": ", ".join([solver.where, *quality(plan)]),
         }
     )

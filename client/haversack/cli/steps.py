@@ -68,7 +68,7 @@ def solve(step: Step, memory: str | None, plot: Path | None, as_json: bool) -> N
                 "Peak": "{}, against {} without a limit".format(*peaks),
                 "Resident": f"{format_size(profile.resident_bytes)} held between steps",
                 "Recomputed": f"{output.percent(assignment.recomputed_share)} of the forward flops",
-                **output.loss_fact(assignment.loss_chunks),
+                **output.form_facts(assignment.loss_chunks, assignment.rewrites),
             }
         )
         click.echo()

@@ -19,16 +19,18 @@ from haversack.pytorch.compat.compilation import (
     next_name,
     takes_activations,
 )
-from haversack.pytorch.compat.partition import Partition, is_nested
+from haversack.pytorch.compat.partition import Joint, Partition, is_nested
 from haversack.pytorch.policies import advice
 from haversack.pytorch.policies.budget import BudgetPolicy
 from haversack.pytorch.policies.candidates import applied
+from haversack.pytorch.policies.forward_only import ForwardPolicy
 from haversack.pytorch.policies.memory import MemoryPolicy
 from haversack.pytorch.policies.peak import PeakPolicy
 from haversack.pytorch.report import GraphReport, Outcome, from_cache, log, to_plain
-from haversack.pytorch.rewrites import checkpoints
-from haversack.pytorch.rewrites.loss.returned import with_ignorable
+from haversack.pytorch.rewrites import checkpoints, edits
+from haversack.recordings.forms import in_words
 from haversack.settings import Settings
+from haversack.sizes import format_size
 from haversack_solver.peak.plan import GraphPlan
 
 
@@ -57,8 +59,10 @@ class Graphs:
             kept_in = plan_cache.file_for(partition, compilation) if is_kept else None
             if entry := plan_cache.read(kept_in):
                 note, report = entry["note"], from_cache(name, entry["note"]["report"])
-                compilation.adopt(compilation.trial(entry["chunks"] is not None))
-                saved = applied(partition, partition.joint, entry["saved"], entry["chunks"])
+                compilation.adopt(compilation.trial(entry["form"] is not None))
+                saved = applied(
+                    partition, compilation, partition.joint, entry["saved"], entry["form"]
+                )
             else:
                 saved, report, note = self._plan(partition, compilation, name, kept_in)
         except Exception as error:  # No fault of Haversack's may stop a job.
@@ -82,16 +86,16 @@ class Graphs:
         choice = policy.choose(name)
         report = choice.report
         if settings.record is not None:
-            file = recorder.record(settings.record, policy, report, settings)
+            file = recorder.record(settings.record, policy, report, settings, self.planner)
             report = replace(report, recording=file)
         note = _note(report, choice.warnings, advice.returns_loss(partition.joint))
         if isinstance(policy, MemoryPolicy):
             note["figures"] = policy.figures()
         if isinstance(policy, PeakPolicy) and (chosen := policy.chosen):
-            note["ignorable"] = chosen.of.ignorable
+            note["rewrites"] = chosen.of.notes
             if chosen.of.check_failure is None:
                 plan_cache.write(
-                    kept_in, {"note": note, "saved": policy.saved, "chunks": policy.chunks}
+                    kept_in, {"note": note, "saved": policy.saved, "form": policy.choices}
                 )
         return policy.apply(), report, note
 
@@ -102,8 +106,8 @@ class Graphs:
 
     def watch(self, compiled: Callable[..., Any], notes: Notes) -> Callable[..., Any]:
         report = self.reports[-1] if notes else None
-        if report and (places := notes[-1]["ignorable"]):
-            compiled = with_ignorable(compiled, report.name, places)
+        if report:
+            compiled = edits.wrapped(compiled, report.name, notes[-1]["rewrites"])
         if (
             self._settings.memory
             or report is None
@@ -113,6 +117,44 @@ class Graphs:
         # At worst, the surroundings hold all that is saved once more.
         has_room = plan.peak_bytes + plan.saved_bytes <= (report.budget_bytes or plan.peak_bytes)
         return compiled if has_room else watched(compiled, report.name, plan.saved_bytes)
+
+    def without_backward(self, joint: Joint, compilation: Compilation) -> fx.GraphModule:
+        settings, pending = self._settings, compilation.pending
+        fixed = settings.peak.in_bytes(0) if settings.peak and not settings.peak.share else 0
+        if not ((pending or fixed) and settings.chunk):
+            return joint.module
+        try:
+            if not edits.has_forms(joint, compilation.for_inductor):
+                return joint.module
+            policy = ForwardPolicy(joint, compilation, settings)
+            policy.choose(pending.request.room.forward if pending else fixed)
+            figures = policy.figures(pending.dims) if pending else None
+        except Exception as error:  # No fault of Haversack's may stop a job.
+            if settings.raises:
+                raise
+            warn(f"a graph without gradients is left as it is, because of {brief(error)}")
+            return joint.module
+        edit, line = policy.chosen.edit, ""
+        if edit:
+            words = in_words(edit.summary.loss_chunks, edit.summary.rewrites)
+            line = ", ".join([f"peak {format_size(policy.peak_bytes)} without gradients", *words])
+        note = {"figures": figures, "line": line, "warnings": policy.warnings}
+        compilation.notes.append(note | {"rewrites": edit.notes if edit else {}})
+        return policy.apply()
+
+    def watch_without_backward(
+        self, compiled: Callable[..., Any], notes: Notes, pending: PendingCompile | None
+    ) -> Callable[..., Any]:
+        for note in notes:
+            name = next_name()[0]
+            for warning in note["warnings"]:
+                warn(f"graph {name}{warning}")
+            if note["line"]:
+                log(f"graph {name}: {note['line']}")
+            if pending:
+                pending.name, pending.figures = name, note["figures"]
+            compiled = edits.wrapped(compiled, name, note["rewrites"])
+        return compiled
 
     def close(self) -> None:
         self.planner.close()
@@ -152,4 +194,4 @@ class Graphs:
 def _note(report: GraphReport, warnings: list[str], returns_loss: bool) -> dict[str, Any]:
     """What stays with a graph in the compile cache."""
     plain = {"report": to_plain(report), "warnings": warnings, "returns_loss": returns_loss}
-    return plain | {"figures": None, "ignorable": []}
+    return plain | {"figures": None, "rewrites": {}}

@@ -11,21 +11,28 @@ from torch import fx
 
 from haversack._version import __version__
 from haversack.errors import warn
+from haversack.planning import Planner
 from haversack.pytorch.compat import nodes
 from haversack.pytorch.policies.budget import BudgetPolicy
 from haversack.pytorch.policies.candidates import RewrittenGraph
 from haversack.pytorch.policies.peak import PeakPolicy
 from haversack.pytorch.report import GraphReport
 from haversack.recordings import recording
+from haversack.recordings.forms import Offer
 from haversack.recordings.recording import RecordedGraph, RecordedKnapsack, Recording
 from haversack.settings import Settings
 from haversack_solver import REVISION
 from haversack_solver.knapsack.plan import Plan
+from haversack_solver.peak.problem import GraphProblem
 from haversack_solver.peak.timeline import simulate
 
 
 def record(
-    folder: Path, policy: BudgetPolicy | PeakPolicy, report: GraphReport, settings: Settings
+    folder: Path,
+    policy: BudgetPolicy | PeakPolicy,
+    report: GraphReport,
+    settings: Settings,
+    planner: Planner,
 ) -> Path | None:
     """The file that was written. Whatever goes wrong is only a warning, since the job matters."""
     about: dict[str, object] = {
@@ -40,10 +47,7 @@ def record(
         graph: RecordedGraph | None
         knapsack = _knapsack(policy, report) if isinstance(policy, BudgetPolicy) else None
         try:
-            forms = [
-                policy.candidates,
-                *(policy.candidates.in_chunks() if settings.chunk_loss else ()),
-            ]
+            forms = _forms(policy.candidates, settings, planner)
             graph, *chunked = (_graph(policy, form, report) for form in forms)
         except Exception as error:
             if knapsack is None:
@@ -55,6 +59,18 @@ def record(
     except Exception as error:
         warn(f"graph {report.name} could not be recorded in {folder}: {error}")
         return None
+
+
+def _forms(whole: RewrittenGraph, settings: Settings, planner: Planner) -> list[RewrittenGraph]:
+    """Those that the job has planned, and those on the way to the lowest peak."""
+
+    def lowest(form: RewrittenGraph) -> Offer[RewrittenGraph]:
+        problem = GraphProblem.of(form.description.graph, 0)
+        return Offer(form, planner.plan_peak(problem)[0].peak_bytes, 0)
+
+    if whole.forms.first(settings, 0) is not whole:
+        whole.forms.offers(settings, lowest, 0)
+    return whole.forms.built
 
 
 def _knapsack(policy: BudgetPolicy, report: GraphReport) -> RecordedKnapsack | None:

@@ -35,6 +35,7 @@ def register(
     memory: int | str | None = None,
     compile: bool = False,
     keep_checkpoints: bool = False,
+    chunk: bool = True,
     chunk_loss: bool = True,
     on_error: Literal["local", "raise"] = "local",
     effort: int | None = None,
@@ -62,8 +63,9 @@ def register(
             none or only a part of it.
         keep_checkpoints: Under `memory`, whether the script's own checkpoints all stay. Otherwise
             they are undone where there is room.
-        chunk_loss: Under `peak` or `memory`, whether a language model's loss may be computed in
-            chunks of rows. That changes the order of sums, and so the rounding.
+        chunk: Under `peak` or `memory`, whether losses, MLPs and other row-wise parts may be
+            computed in chunks of rows. That changes the order of sums, and so the rounding.
+        chunk_loss: False leaves losses whole, and lets other parts be cut.
         on_error: When the server fails, "local" warns and computes the same plan in this process,
             and when a limit is out of reach it warns and uses the lowest plan. "raise" fails the
             compilation.
@@ -78,7 +80,7 @@ def register(
     """
     limits = {"budget": budget, "peak": peak, "memory": memory, "on_error": on_error}
     server = {"target": target, "tls": tls, "token": token, "timeout": timeout}
-    others: dict[str, Any] = {"chunk_loss": chunk_loss, "effort": effort}
+    others: dict[str, Any] = {"chunk": chunk, "chunk_loss": chunk_loss, "effort": effort}
     others |= {"compile": compile, "keep_checkpoints": keep_checkpoints}
     return Registration(Settings.of(record=record, **limits, **server, **others))
 

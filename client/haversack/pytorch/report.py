@@ -91,7 +91,8 @@ class GraphReport:
 
     def _solution(self) -> list[str]:
         parts = [f"recomputes {self.recomputed_share:.0%}"]
-        parts += in_words(self.plan.loss_chunks) if isinstance(self.plan, GraphPlan) else []
+        if isinstance(self.plan, GraphPlan):
+            parts += in_words(self.plan.loss_chunks, self.plan.rewrites)
         is_default = self.plan is not None and self.plan.stats.method == DEFAULT
         if is_default:
             parts.append("PyTorch's own plan, unchanged")
@@ -115,7 +116,8 @@ def from_cache(name: str, plain: dict[str, Any]) -> GraphReport:
     plan = plain["plan"]
     if plan is not None:
         kind = GraphPlan if "fits" in plan else Plan
-        plan = kind(**plan | {"stats": Stats(**plan["stats"]), "saved": tuple(plan["saved"])})
+        tuples = {name: tuple(plan[name]) for name in ("saved", "rewrites") if name in plan}
+        plan = kind(**plan | tuples | {"stats": Stats(**plan["stats"])})
     return GraphReport(name, Outcome.CACHED, **plain | {"plan": plan})
 
 

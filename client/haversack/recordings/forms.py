@@ -1,8 +1,8 @@
-"""The forms of one graph: with its loss whole, or in some number of chunks. Which to plan."""
+"""The forms of one graph: as it was traced, or as rewrites have changed it. Which to plan."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
@@ -12,7 +12,7 @@ from haversack_solver.peak.problem import Graph
 
 T = TypeVar("T")
 
-# More chunks must lower the peak by this many percent, since they take longer to compile and run.
+# A further rewrite must lower the peak by this many percent, since it takes longer to run.
 _LEAST_GAIN = 2
 
 
@@ -20,11 +20,13 @@ _LEAST_GAIN = 2
 class RewriteChoice:
     loss_chunks: int = 0
     extra_cost: int = 0
-    """Beyond that of the graph with its loss whole, before anything is recomputed."""
+    """Beyond that of the graph as it was traced, before anything is recomputed."""
     repeated_flops: int = 0
-    """Of the projections that the backward pass computes again, whatever the plan."""
+    """Of the matmuls that the backward pass computes again, whatever the plan."""
     returned_bytes: int = 0
     """Of the logits that the graph returns."""
+    rewrites: tuple[str, ...] = ()
+    """As in `GraphPlan`."""
 
     def priced(self, plan: GraphPlan, graph: Graph) -> GraphPlan:
         """A plan of this form's graph, with what the form itself costs."""
@@ -32,6 +34,7 @@ class RewriteChoice:
         return replace(
             plan,
             loss_chunks=self.loss_chunks,
+            rewrites=self.rewrites,
             cost=plan.cost + self.extra_cost,
             lower_bound=plan.lower_bound + self.extra_cost,
             recomputed_share=min(plan.recomputed_share + self.repeated_flops / flops, 1.0),
@@ -47,27 +50,22 @@ class Offer(Generic[T]):
     cost: int
 
 
-def ranked(offers: Iterable[Offer[T]], limit: int) -> list[Offer[T]]:
-    """The best first. `offers` come by rising chunks, and are taken only while those help."""
+def is_better(new: Offer[T], old: Offer[T], limit: int) -> bool:
+    if old.peak_bytes <= limit:
+        return new.peak_bytes <= limit and new.cost < old.cost
+    return new.peak_bytes <= max(limit, old.peak_bytes * (100 - _LEAST_GAIN) // 100)
 
-    def is_better(new: Offer[T], old: Offer[T]) -> bool:
-        if old.peak_bytes <= limit:
-            return new.peak_bytes <= limit and new.cost < old.cost
-        return new.peak_bytes <= max(limit, old.peak_bytes * (100 - _LEAST_GAIN) // 100)
 
-    taken: list[Offer[T]] = []
+def ranked(offers: Sequence[Offer[T]], limit: int) -> list[Offer[T]]:
+    """The best, and then the others by their peaks. The milder forms must come first."""
+    best = offers[0]
     for offer in offers:
-        taken.append(offer)
-        if len(taken) > 2 and not is_better(offer, taken[-2]):
-            break
-    best = taken[0]
-    for offer in taken:
-        best = offer if is_better(offer, best) else best
-    return [best, *sorted((o for o in taken if o is not best), key=lambda o: o.peak_bytes)]
+        best = offer if is_better(offer, best, limit) else best
+    return [best, *sorted((o for o in offers if o is not best), key=lambda o: o.peak_bytes)]
 
 
-def in_words(loss_chunks: int) -> list[str]:
-    return [f"computes the loss in {loss_chunks} chunks"] if loss_chunks else []
+def in_words(loss_chunks: int, rewrites: Sequence[str]) -> list[str]:
+    return [f"computes the loss in {loss_chunks} chunks"] * bool(loss_chunks) + [*rewrites]
 
 
 def about_logits(returned_bytes: int) -> str:

@@ -44,7 +44,7 @@ class RecordedPlanner:
         has_default = recorded.default_saved is not None
         if not (has_default and unplanned <= peak_bytes):
             jobs = [form for form in self._forms if form.peak_bytes == peak_bytes][-1:]
-            offers = ranked((self._offer(f, peak_bytes) for f in jobs or self._forms), peak_bytes)
+            offers = ranked([self._offer(f, peak_bytes) for f in jobs or self._forms], peak_bytes)
             self.latest, selection = form, _ = offers[0].owner
             has_all = len(offers) == len(self._forms)
             self.out_of_reach = has_all and all(each.owner[1].out_of_reach for each in offers)

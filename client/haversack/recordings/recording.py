@@ -9,7 +9,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -73,7 +73,7 @@ class Recording:
     about: dict[str, object] = field(default_factory=dict)
     """For people: the graph's name, the outcome and the versions."""
     chunked: Sequence[RecordedGraph] = ()
-    """The graph with its loss in more and more chunks. One that the job chose has its peak."""
+    """Other forms of the graph, as rewrites change it. One that the job chose has its peak."""
 
 
 def write(recording: Recording, folder: Path, name: str) -> Path:
@@ -196,10 +196,21 @@ def _parse_graph(section: dict[str, Any]) -> RecordedGraph:
         _optional_indices(section, "default_saved", graph.forward_tensors),
         _optional_indices(section, "start", graph.forward_tensors),
         _optional_room(section, graph.operations),
-        RewriteChoice(*(_count(form, each.name) for each in fields(RewriteChoice)))
-        if form
-        else RewriteChoice(),
+        _parse_form(form) if form else RewriteChoice(),
     )
+
+
+def _parse_form(form: dict[str, Any]) -> RewriteChoice:
+    names = "loss_chunks", "extra_cost", "repeated_flops", "returned_bytes"
+    counts = {name: _count(form, name) for name in names}
+    return RewriteChoice(**counts, rewrites=parse_rewrites(form))
+
+
+def parse_rewrites(section: dict[str, Any]) -> tuple[str, ...]:
+    words = section.get("rewrites", [])
+    if not (isinstance(words, list) and all(type(w) is str and w.isprintable() for w in words)):
+        raise InvalidProblem("rewrites must be a list of lines of text")
+    return tuple(words)
 
 
 def _section(document: dict[str, Any], name: str) -> dict[str, Any] | None:

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from haversack.recordings.recording import read_json, write_whole
+from haversack.recordings.recording import parse_rewrites, read_json, write_whole
 from haversack.step.profile import (
     MOST_POWER,
     Call,
@@ -62,6 +62,7 @@ def _option_entry(option: PlanOption) -> dict[str, Any]:
         "recomputed_flops": option.recomputed_flops,
         "order": option.request and _request_entry(option.request),
         "loss_chunks": option.loss_chunks,
+        **({"rewrites": list(option.rewrites)} if option.rewrites else {}),
         **({"growth": _growth_entry(option.growth)} if option.growth else {}),
     }
 
@@ -131,7 +132,8 @@ def _option(entry: dict[str, Any]) -> PlanOption:
         order = CompileRequest(_bytes(order["room"]), sizes, _count(order["repeats"]))
     growth = _growth(entry["growth"]) if "growth" in entry else None
     figures = _count(entry["extent"], 1), _count(entry["cost"]), _count(entry["recomputed_flops"])
-    return PlanOption(_bytes(entry["held"]), *figures, order, _count(entry["loss_chunks"]), growth)
+    chunks, rewrites = _count(entry["loss_chunks"]), parse_rewrites(entry)
+    return PlanOption(_bytes(entry["held"]), *figures, order, chunks, growth, rewrites)
 
 
 def _growth(entry: dict[str, Any]) -> Growth:

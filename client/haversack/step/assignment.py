@@ -122,6 +122,10 @@ class Assignment:
         return max(option.loss_chunks for option in self.options)
 
     @property
+    def rewrites(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(words for option in self.options for words in option.rewrites))
+
+    @property
     def returned_bytes(self) -> int:
         return sum(self.profile.graphs[key].returned_bytes for key in _largest(self.seen))
 

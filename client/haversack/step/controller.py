@@ -67,6 +67,7 @@ class Controller(Generic[GraphT]):
         self._microbatch: _Microbatch | None = None
         self._latest_plans: object = None
         self._sizes_seen: set[tuple[str, Size]] = set()
+        self._live_seen: dict[object, int] = {}
         self.phase = Phase.REMEMBERED if profile.microbatches else Phase.UNKNOWN
         self.report: StepReport | None = None
 
@@ -87,10 +88,29 @@ class Controller(Generic[GraphT]):
         target = 0 if self._room.is_doubted else self.target_bytes
         return first_step.first_request(graph, held, target, self._params)
 
+    def room_without_backward(self, live_bytes: Callable[[], int]) -> int:
+        """For a call that has no backward pass. `live_bytes` may be slow, and miss saved tensors.
+
+        While other calls wait, it gets only a share: their plans would make way for all it takes.
+        """
+        holding = self._microbatch.tracker.holding() if self._microbatch else {}
+        if self._meter.allocator is not None:
+            live = live_bytes()
+        else:
+            state = min(self._step.number, self._params.steps_to_measure), self._profile.base_bytes
+            if (key := (*state, len(self._calls), bool(holding))) not in self._live_seen:
+                self._live_seen[key] = live_bytes()
+            live = self._live_seen[key] + sum(holding.values())
+        room = self.target_bytes - live
+        return max(int(room * self._params.ample_share) if holding else room, 1)
+
+    def add_compiled(self, graph: GraphT, compiled: GraphProfile) -> PlanOption:
+        return self._profile.add(graph.key, compiled)
+
     def add_graph(self, graph: GraphT, request: CompileRequest) -> PlanOption | None:
         """Compiles it. None if it has no plan, or was compiled for this request before."""
         compiled = self._compiler.compile(graph, request)
-        return self._profile.add(graph.key, compiled) if compiled else None
+        return self.add_compiled(graph, compiled) if compiled else None
 
     def set_figures(self, graph: GraphT, figures: GraphProfile, call: RunningCall | None) -> None:
         """Of an uncompiled block, which are known only from a `call` of it."""

@@ -48,6 +48,10 @@ class Params:
     heavy_loss_share: float = 0.1
     """A loss that takes less is not why a job does not fit."""
 
+    # Calls without a backward pass.
+    forward_only_aim: float = 0.9
+    """Such a graph is compiled for this share of its room, since the next call may have less."""
+
     # Ranges of sizes.
     range_depth: float = 0.17
     """A range reaches this far below its top. Deeper wastes memory, and shallower compiles more."""

@@ -111,6 +111,8 @@ class PlanOption:
     """None for an estimate, which has not been compiled."""
     loss_chunks: int = 0
     growth: Growth | None = None
+    rewrites: tuple[str, ...] = ()
+    """What is changed in the graph besides its loss, in words."""
 
 
 @dataclass

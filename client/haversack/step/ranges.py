@@ -141,7 +141,7 @@ class SizeRanges:
         if (
             used <= 1
             and self.sizes_vary(sizes.first)
-            and not (best.recomputed_share or best.loss_chunks)
+            and not (best.recomputed_share or best.loss_chunks or best.rewrites)
         ):
             return set()  # It repeats only elementwise work, and this size may not recur.
         pairs = zip(calls, best.options, strict=True)

@@ -26,6 +26,8 @@ class StepReport:
     """The chunks of rows that the loss is computed in, or 0 if it is left as it is."""
     reserved_bytes: int | None = None
     """The most that the allocator had taken from the device, or None on a CPU."""
+    rewrites: tuple[str, ...] = ()
+    """What else is changed in its graphs, in words, such as an MLP that is computed in chunks."""
 
     def __str__(self) -> str:
         reserved = f", {format_size(self.reserved_bytes)} reserved" if self.reserved_bytes else ""
@@ -36,7 +38,7 @@ class StepReport:
             f"of which {format_size(self.resident_bytes)} is held between steps, "
             f"recomputes {self.recomputed_share:.0%}"
         )
-        return ", ".join([line, *in_words(self.loss_chunks)])
+        return ", ".join([line, *in_words(self.loss_chunks, self.rewrites)])
 
 
 class Parts(NamedTuple):

@@ -58,6 +58,7 @@ class Review:
             observed.peak_bytes <= profile.limit_bytes,
             ran.loss_chunks,
             reserved,
+            ran.rewrites,
         )
 
     def _as_it_ran(self, observed: Observation) -> Assignment:

@@ -65,6 +65,8 @@ class GraphPlan:
     """No plan of the graph as described costs less, within the same peak."""
     loss_chunks: int = 0
     """The chunks of rows that the loss is computed in, or 0 if it is left as it is."""
+    rewrites: tuple[str, ...] = ()
+    """What else is changed in the graph, in words, such as an MLP that is computed in chunks."""
 
     @classmethod
     def of(cls, problem: GraphProblem, selection: Selection, names: Sequence[str]) -> "GraphPlan":

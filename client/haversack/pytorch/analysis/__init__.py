@@ -10,6 +10,7 @@ prices        the time of flops and bytes on a device
 devices       the rates of each kind of GPU
 scratch       the memory that a kernel takes while it runs
 probes        that memory, measured
+own_operators the time and scratch memory of what a rewrite has added
 tiny_tensors  the tensors that are too small to be worth a choice
 corrections   a description, mended by what a real schedule held
 growth        how a plan's memory follows symbolic sizes

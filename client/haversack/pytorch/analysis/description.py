@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from haversack.pytorch.analysis import fusion, pins
+from haversack.pytorch.analysis import fusion, own_operators, pins
 from haversack.pytorch.analysis.calls import Call
 from haversack.pytorch.analysis.numbering import Numbering, is_always_handed
 from haversack.pytorch.analysis.prices import Prices
@@ -17,8 +17,6 @@ from haversack.pytorch.analysis.scratch import allocated_bytes, in_channels_last
 from haversack.pytorch.compat import nodes
 from haversack.pytorch.compat.partition import Joint
 from haversack_solver.peak.problem import Graph
-
-_AFTER = "haversack.after.default"
 
 
 @dataclass(frozen=True)
@@ -77,8 +75,7 @@ def describe(joint: Joint, early: Collection[fx.Node], backend: Backend) -> Desc
     required = set(joint.forward)
     all_flops = [flops_of(node) for node in step.operations]
     flops = [
-        count * (node in required and not _is_early_gradient(node))
-        for node, count in zip(step.operations, all_flops, strict=True)
+        count * (node in required) for node, count in zip(step.operations, all_flops, strict=True)
     ]
 
     pinned, tagged, never_save = _rules(joint, step)
@@ -91,7 +88,7 @@ def describe(joint: Joint, early: Collection[fx.Node], backend: Backend) -> Desc
     moved = _moved_bytes(step, sizes, inlined)
     prices = Prices.on(device)
     costs = [
-        prices.of_bytes(size) if fusion.is_generated(node) else prices.of_kernel(call, count, size)
+        _cost(prices, node, call, count, size)
         for node, call, count, size in zip(step.operations, calls, all_flops, moved, strict=True)
     ]
     graph = Graph.of(
@@ -137,6 +134,8 @@ def flops_of(node: fx.Node) -> int:
     """With those of the graphs that it runs, once each."""
     if node.op != "call_function":
         return 0
+    if own_operators.FORWARD_FLOPS in node.meta:
+        return int(node.meta[own_operators.FORWARD_FLOPS])
     call = Call.at(node)
     bodies = () if call.is_attention else nodes.subgraphs(node)
     return call.flops + sum(flops_of(inner) for body in bodies for inner in body.graph.nodes)
@@ -156,11 +155,12 @@ def is_opaque(node: fx.Node) -> bool:
     return bool(nodes.subgraphs(node)) and "flex_attention" not in str(node.target)
 
 
-def _is_early_gradient(node: fx.Node) -> bool:
-    """Of the matmuls of a loss in chunks, only those that read the rows belong to the loss."""
-    if pins.IN_CHUNKS not in node.meta:
-        return False
-    return not any(str(source.target) == _AFTER for source in node.all_input_nodes)
+def _cost(prices: Prices, node: fx.Node, call: Call, flops: int, moved_bytes: int) -> int:
+    if estimate := own_operators.estimate(call):
+        return estimate.cost
+    if fusion.is_generated(node):
+        return prices.of_bytes(moved_bytes)
+    return prices.of_kernel(call, flops, moved_bytes)
 
 
 def _rules(joint: Joint, step: Numbering) -> tuple[set[int], set[int], set[int]]:
@@ -214,8 +214,6 @@ def _moved_bytes(step: Numbering, sizes: Sequence[int], fused: Collection[int]) 
     for index, node in enumerate(step.operations):
         if any(pins.STORAGELESS in source.meta for source in node.all_input_nodes):
             moved[index] = 0  # It seldom has anything to do.
-        elif str(node.target) == _AFTER:
-            moved[index] = 2 * allocated_bytes(node.meta["val"])  # It only waits for the rest.
     return moved
 
 
@@ -249,4 +247,6 @@ def _scratch(node: fx.Node, call: Call, backend: Backend) -> int:
     if isinstance(call.result, tuple | list) and not nodes.aliased_input(node):
         read = {user.args[1] for user in node.users if len(user.args) == 2}
         unread = sum(allocated_bytes(v) for i, v in enumerate(call.result) if i not in read)
+    if estimate := own_operators.estimate(call):
+        return estimate.scratch_bytes + unread
     return scratch_bytes(call) + (0 if pins.is_view(node) else unread)

@@ -17,8 +17,6 @@ from haversack.pytorch.analysis.calls import Call
 from haversack.pytorch.compat import nodes
 from haversack.pytorch.compat.partition import Joint
 
-IN_CHUNKS = "haversack_in_chunks"
-"""In a node's meta: it belongs to a loss in chunks, which would run side by side if rerun."""
 OFFERED_COPY = "haversack_offered_copy"
 """In a node's meta: it copies what the job might change, and runs only if its result is saved."""
 STORAGELESS = "haversack_storageless"
@@ -51,12 +49,7 @@ def unrepeatable(joint: Joint, forward: Iterable[fx.Node]) -> list[fx.Node]:
         for node in forward
         if node.op == "call_function"
         and not must_recompute(node)
-        and (
-            IN_CHUNKS in node.meta
-            or OFFERED_COPY in node.meta
-            or may_differ(node)
-            or _reads(node, overwritten)
-        )
+        and (OFFERED_COPY in node.meta or may_differ(node) or _reads(node, overwritten))
     ]
 
 

@@ -51,13 +51,13 @@ class Prices:
         """`width` is the bytes of an element."""
         return flops * 1000 // self._rate(width, is_convolution)
 
+    def of_wide_sum(self, flops: int, width: int) -> int:
+        """Of a matmul whose result is added up in float32 at least."""
+        is_widened = self is _CPU and width == 2
+        return self.of_flops(flops * (_WIDENING if is_widened else 1), width, False)
+
     def _gflops(self, call: Call) -> int:
-        operands = call.operands
-        if call.name == "add_product":  # It sums in a wider type than it multiplies in.
-            operands = [call.arguments["left"]]
-            if self is _CPU and operands[0].element_size() == 2:
-                return self.single_gflops // _WIDENING
-        largest = max(operands, key=lambda each: nodes.hint(each.numel()), default=None)
+        largest = max(call.operands, key=lambda each: nodes.hint(each.numel()), default=None)
         width = 4 if largest is None else largest.element_size()
         return self._rate(width, "conv" in call.name)
 

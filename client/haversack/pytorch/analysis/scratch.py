@@ -18,8 +18,6 @@ _CUDA_BLOCK = 512
 _CONVOLUTIONS = ("convolution", "convolution_backward")
 # Flash attention pads the length and the depth of its accumulator to these.
 _FLASH_TILE = 128, 32
-WIDENED_BLOCKS = 16
-"""The parts in which a chunk of a loss is cast to float32, where no matmul does that itself."""
 
 
 def rounded(size: int, device: torch.device) -> int:
@@ -37,8 +35,6 @@ def allocated_bytes(value: object) -> int:
 
 
 def scratch_bytes(call: Call) -> int:
-    if call.name == "add_product" and call.is_torchs_own:
-        return _widened_operands(call)
     if not (call.is_builtin and nodes.is_operator(call.operator) and call.operands):
         return 0
     if not call.operands[0].is_cpu:
@@ -73,15 +69,6 @@ def in_channels_last(call: Call) -> Call:
 
     is_convolution = call.is_builtin and call.name in _CONVOLUTIONS
     return replace(call, args=[converted(each) for each in call.args]) if is_convolution else call
-
-
-def _widened_operands(call: Call) -> int:
-    left, right = call.arguments["left"], call.arguments["right"]
-    if left.element_size() > 2 or probes.has_wide_matmul(left.device, left.dtype):
-        return 0
-    small, large = sorted((left, right), key=lambda each: nodes.hint(each.numel()))
-    rows, columns = sorted(nodes.hints(large.shape))
-    return 4 * (nodes.hint(small.numel()) + rows * -(-columns // WIDENED_BLOCKS))
 
 
 def _on_accelerator(call: Call) -> int:

@@ -65,6 +65,16 @@ def check(
     return CheckedMemory(forward, backward, saved_bytes, meter.is_partial)
 
 
+def check_forward(module: fx.GraphModule, trial: Trial, device: torch.device) -> int | None:
+    """The peak of a graph with no backward pass. None if a branch or a loop was left out."""
+    examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    program = trial.without_backward(module)
+    with runtime.only(runtime.fake_mode()):
+        meter = Meter(device, inputs := [*map(_like, examples)])
+        peak = meter.run(program, list(inputs))[1].peak_bytes
+    return None if meter.is_partial else peak
+
+
 def _like(value: Any) -> Any:
     """With the sizes of this call."""
     if isinstance(value, Tensor):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from haversack.pytorch.analysis import own_operators
 from haversack.pytorch.analysis.calls import Call
 from haversack.pytorch.analysis.corrections import Half
 from haversack.pytorch.analysis.scratch import rounded, scratch_bytes
@@ -28,6 +29,10 @@ class Meter(runtime.DispatchMode):
         self._highest = 0
         self._marks: list[tuple[str | None, int]] = []
         self._program: Program | None = None
+
+    @property
+    def peak_bytes(self) -> int:
+        return max([self._highest, *(held for _, held in self._marks)])
 
     def run(self, program: Program, inputs: list[Any]) -> tuple[list[Any], Half]:
         self._program, self._marks, self._highest = program, [], self.live
@@ -73,8 +78,11 @@ class Meter(runtime.DispatchMode):
         runs_graph = any(isinstance(each, torch.fx.GraphModule) for each in args)
         self.is_partial |= runs_graph and not call.is_attention
         is_here = any(operand.device == self._device for operand in call.operands)
-        self._highest = max(self._highest, self.live + (scratch_bytes(call) if is_here else 0))
-        if self._program and (call.is_matmul or call.is_attention or "conv" in call.name):
+        own = own_operators.checked_scratch(call)
+        scratch = scratch_bytes(call) if own is None else own
+        self._highest = max(self._highest, self.live + scratch * is_here)
+        is_library = call.is_matmul or call.is_attention or "conv" in call.name
+        if self._program and (is_library or own is not None):
             self._marks.append((self._program.running(), self._highest))
             self._highest = 0
         return result

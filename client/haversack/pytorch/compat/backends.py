@@ -43,7 +43,7 @@ def install(
     adopt: Callable[[DynamoGraph], Compiled] | None,
     before: Callable[[torch.device, Sequence[Any]], None] = lambda *_: None,
 ) -> AbstractContextManager[None]:
-    """`adopt` returns what Dynamo is to call for a graph with gradients. `before` hears of any.
+    """`adopt` returns what Dynamo is to call for a graph. `before` hears of it first.
 
     None puts PyTorch's own way back.
     """
@@ -52,7 +52,7 @@ def install(
     def call(backend: Any, module: fx.GraphModule, inputs: list[Any], **options: Any) -> Compiled:
         assert adopt is not None
         before(_device_of(inputs), inputs)
-        if not torch.is_grad_enabled() or TracingContext.try_get() is None:
+        if TracingContext.try_get() is None:
             return stock(backend, module, inputs, **options)
         return adopt(DynamoGraph(functools.partial(stock, backend, **options), module, inputs))
 
@@ -71,6 +71,7 @@ class DynamoGraph:
         self._backend, self._module, self._inputs = backend, module, list(inputs)
         self._fake_mode: Any = TracingContext.get().fake_mode
         self._compile_id = CompileContext.current_compile_id()
+        self.has_grad_mode = torch.is_grad_enabled()
         self._known_guards: int | None = None
         tensors = nodes.tensors_in(self._inputs)
         self.device = _device_of(inputs)

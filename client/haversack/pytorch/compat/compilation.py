@@ -165,6 +165,11 @@ class Trial:
         with self._compilation.as_if_compiling("forward", halves):
             return self.lowerings.lower(0, halves.forward, _values(halves.forward))
 
+    def without_backward(self, module: fx.GraphModule) -> Program:
+        if self.lowerings is None:
+            return Interpreted(module)
+        return self.lowerings.lower(0, module, _values(module))
+
     def backward(self, halves: Halves, strides: Sequence[Sequence[int] | None]) -> Program:
         """`strides` are those of its inputs, which the forward half may have changed."""
         if self.lowerings is None:

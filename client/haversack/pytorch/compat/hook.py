@@ -46,6 +46,14 @@ class Listener(Protocol):
     def watch(self, compiled: Compiled, notes: Notes) -> Compiled:
         """What the job is to call in place of a graph, compiled just now or earlier."""
 
+    def without_backward(self, joint: Joint, compilation: Compilation) -> fx.GraphModule:
+        """What to compile for a graph that needs no gradients."""
+
+    def watch_without_backward(
+        self, compiled: Compiled, notes: Notes, pending: PendingCompile | None
+    ) -> Compiled:
+        """Both `recall` and `watch`, for such a graph."""
+
 
 def install(cache_key: str, budget: float | None, listener: Listener) -> ExitStack:
     """Route every thread's training graphs to `listener`, until the result is closed.
@@ -116,21 +124,35 @@ def _compiling(listener: Listener) -> Callable[..., Any]:
         inference_compiler: Any = None,
     ) -> Any:
         compilers = fw_compiler, bw_compiler or fw_compiler
-        if not state.needs_autograd or state.aot_config.pre_dispatch:
+        if state.aot_config.pre_dispatch:
             return stock(state, capture, partition_fn, *compilers, inference_compiler)
+        if not state.needs_autograd:
+            compilation = Compilation(state, capture, [inference_compiler or fw_compiler])
+
+            def compile_forward(module: fx.GraphModule, inputs: Any) -> Any:
+                joint = Joint.without_backward(module, state.fw_metadata.static_input_indices)
+                planned = listener.without_backward(joint, compilation)
+                return compilation.compilers()[0](planned, inputs)
+
+            made = stock(state, capture, partition_fn, *compilers, compile_forward)
+            given = compilation.notes, compilation.pending
+            return _watched(made, lambda each: listener.watch_without_backward(each, *given))
         compilation = Compilation(state, capture, compilers)
         listener.prepare(capture.graph_module.graph, compilation)
         with holding(_compilation, compilation):
-            compiled, metadata = stock(
-                state, capture, partition_fn, *compilation.compilers(), inference_compiler
-            )
-        # A function that can be serialised is a wrapper, and must stay one.
-        if hasattr(compiled, "compiled_fn"):
-            compiled.compiled_fn = listener.watch(compiled.compiled_fn, compilation.notes)
-            return compiled, metadata
-        return listener.watch(compiled, compilation.notes), metadata
+            made = stock(state, capture, partition_fn, *compilation.compilers(), inference_compiler)
+        return _watched(made, lambda each: listener.watch(each, compilation.notes))
 
     return compile_graph
+
+
+def _watched(made: tuple[Any, Any], watch: Callable[[Compiled], Compiled]) -> tuple[Any, Any]:
+    compiled, metadata = made
+    # A function that can be serialised is a wrapper, and must stay one.
+    if hasattr(compiled, "compiled_fn"):
+        compiled.compiled_fn = watch(compiled.compiled_fn)
+        return made
+    return watch(compiled), metadata
 
 
 def _loading(listener: Listener) -> Callable[..., Any]:
@@ -138,9 +160,10 @@ def _loading(listener: Listener) -> Callable[..., Any]:
 
     def load(entry: Any, *args: Any, **kwargs: Any) -> Any:
         compiled = stock(entry, *args, **kwargs)
+        notes, pending = notes_of(entry.runtime_metadata), PendingCompile.current()
         if entry.compiled_bw is None:
-            return compiled
-        listener.recall(notes := notes_of(entry.runtime_metadata), PendingCompile.current())
+            return listener.watch_without_backward(compiled, notes, pending)
+        listener.recall(notes, pending)
         return listener.watch(compiled, notes)
 
     return load

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from operator import attrgetter
 from typing import Any, cast
@@ -12,8 +12,10 @@ from typing import Any, cast
 import sympy
 import torch
 from torch import fx
+from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import partitioners
+from torch._guards import TracingContext
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
 from torch._inductor import fx_utils
@@ -154,6 +156,17 @@ def evaluate(operator: Any, args: Any, kwargs: Any, like: torch.Tensor) -> Any:
         return operator(*args, **kwargs)
 
 
+def with_values(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
+    """Gives each node its value for these fake inputs."""
+    like = tensors_in(list(inputs))[0]
+    for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        node.meta["val"] = value
+    for node in module.graph.nodes:
+        if node.op == "call_function":
+            node.meta["val"] = evaluate(node.target, node.args, node.kwargs, like)
+    return module
+
+
 def decomposed(node: fx.Node) -> fx.Graph:
     """The node in simpler operators. The placeholders stand for its inputs, in order."""
     from torch._inductor.decomposition import select_decomp_table  # It takes a second to import.
@@ -164,8 +177,10 @@ def decomposed(node: fx.Node) -> fx.Graph:
         return cast(Any, node.target)(*args, **kwargs)
 
     values = [source.meta["val"] for source in node.all_input_nodes]
+    own = {key: rule for key, rule in decomposition_table.items() if key is node.target}
+    table = own | select_decomp_table()
     with cast(Any, tensors_in(values)[0]).fake_mode, enable_python_dispatcher(), torch.no_grad():
-        traced: fx.GraphModule = make_fx(run, select_decomp_table())(*values)
+        traced: fx.GraphModule = make_fx(run, table)(*values)
     traced.graph.eliminate_dead_code()
     return traced.graph
 
@@ -217,6 +232,14 @@ def hint(size: int | torch.SymInt) -> int:
     if (values := symbol_values.get()) and (known := size.node.expr.xreplace(values)).is_number:
         return int(known)
     return int(_hint(size, fallback=4096))
+
+
+def hint_of(size: Any) -> int:
+    """The same for a number, or an expression in the symbols of the graph being compiled."""
+    if isinstance(size, int):
+        return size
+    shapes = cast(Any, TracingContext.get().fake_mode).shape_env
+    return hint(shapes.create_symintnode(size, hint=None))
 
 
 def hints(sizes: Any) -> list[int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -46,6 +46,14 @@ class Joint:
         return cls(
             module, [*info.inputs], [*info.required_fw_nodes], backward, gradient_nodes, weights
         )
+
+    @classmethod
+    def without_backward(cls, module: fx.GraphModule, weights: Iterable[int] = ()) -> Joint:
+        """`weights` are places among the inputs."""
+        inputs = module.graph.find_nodes(op="placeholder")
+        forward = [node for node in module.graph.nodes if node.op != "output"]
+        names = {inputs[place].name for place in weights if place < len(inputs)}
+        return cls(module, inputs, forward, [], set(), names)
 
     @property
     def graph(self) -> fx.Graph:

@@ -38,9 +38,9 @@ def unchecked(candidates: RewrittenGraph) -> list[str]:
 
 
 def left_whole(candidates: RewrittenGraph) -> list[str]:
-    if (error := candidates.chunking_failure) is None:
+    if (error := candidates.forms.failure) is None:
         return []
-    return [f": its loss could not be cut into chunks: {brief(error)}"]
+    return [f": it could not be cut into chunks: {brief(error)}"]
 
 
 def must_agree(joint: Joint) -> bool:

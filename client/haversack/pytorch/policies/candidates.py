@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,17 +16,15 @@ from haversack.pytorch.check.halves import check
 from haversack.pytorch.compat import nodes
 from haversack.pytorch.compat.compilation import Compilation, Trial
 from haversack.pytorch.compat.partition import Choose, Joint, Partition
+from haversack.pytorch.policies.forms import Forms
 from haversack.pytorch.rewrites import buffers, edits
-from haversack.pytorch.rewrites.loss.builder import UnsupportedError
-from haversack.pytorch.rewrites.loss.chunking import largest_projections
-from haversack.recordings.forms import RewriteChoice
+from haversack.pytorch.rewrites.interface import Edit
 from haversack_solver.columns import Column
 from haversack_solver.peak.problem import GraphProblem
 from haversack_solver.peak.timeline import Timeline, simulate
 
-_CHUNKS = (4, 8, 16, 32, 64)
-# A loss is cut further only while one chunk's logits, in float32, are this fraction of the peak.
-_WORTH_CUTTING = 20
+# A rewritten graph is taken to cost at least this fraction more, whatever its estimate.
+_LEAST_EXTRA = 1000
 
 
 @dataclass(frozen=True)
@@ -68,46 +66,38 @@ class RewrittenGraph:
         partition: Partition,
         compilation: Compilation,
         also: Iterable[str] = (),
-        chunks: int = 0,
+        choices: edits.Form | None = None,
         whole: RewrittenGraph | None = None,
     ) -> None:
-        """`also` are nodes that a plan must be able to save. With `chunks`, give the `whole`."""
+        """`also` are nodes that a plan must be able to save. With `choices`, give the `whole`."""
         self._partition, self._compilation, self._whole = partition, compilation, whole or self
-        risky = buffers.AtRisk.of(partition.joint, partition.default_cut)
-        self.joint, masks, self._renamed, chunking = edits.prepared(partition.joint, chunks, risky)
-        joint, self.ignorable = self.joint, chunking.ignorable
+        self.choices = choices or {}
+        edit = _edited(partition, compilation, partition.joint.copy(), self.choices)
+        self.joint = joint = edit.joint
+        self._renamed, self.notes = edit.renamed, edit.notes
         present = {node.name for node in joint.graph.nodes}
         default = self.renamed(node.name for node in partition.default_cut)
         self.default_names = [name for name in default if name in present]
-        early = [*masks, *joint.named([*self.default_names, *self.renamed(also)])]
-        description = describe(joint, early, _backend(joint, compilation))
+        early = [*edit.early, *joint.named([*self.default_names, *self.renamed(also)])]
+        description = describe(joint, early, backend_of(joint, compilation))
         self.description = tiny_tensors.settled(description, self.default_names)
-        extra = max(description.work - whole.description.work, chunks) if whole else 0
-        self.form = RewriteChoice(chunks, extra, chunking.repeated_flops, chunking.returned_bytes)
+        self.form = replace(edit.summary, extra_cost=_extra_cost(description, whole))
         self._lowered_by = 0, 0
         self.prolonged_bytes = 0
         """Of results that the job lets go of, and that this form holds for its backward pass."""
-        self._forms: dict[int, RewrittenGraph | None] = {}
         self.check_failure: Exception | None = None
-        self.chunking_failure: Exception | None = None
         # Without the data, the generated code cannot run.
         self._checks = not any(map(nodes.has_unknown_size, joint.graph.nodes))
 
-    def in_chunks(self) -> Iterator[RewrittenGraph]:
-        """The forms with more and more chunks, if the graph has a loss that is worth cutting."""
-        projections = largest_projections(self.joint)
-        logits = sum(4 * nodes.hint(node.meta["val"].numel()) for node in projections)
-        form: RewrittenGraph | None = self
-        for chunks in _CHUNKS:
-            assert form is not None
-            largest = logits // max(form.form.loss_chunks, 1)
-            if _WORTH_CUTTING * largest < form.default_timeline.peak_bytes:
-                return
-            if chunks not in self._forms:
-                self._forms[chunks] = self._in_chunks(chunks)
-            if (form := self._forms[chunks]) is None:
-                return
-            yield form
+    @cached_property
+    def forms(self) -> Forms[RewrittenGraph]:
+        """This one, which is to be the whole, and those that the rewrites offer."""
+        partition, compilation = self._partition, self._compilation
+
+        def build(choices: edits.Form) -> RewrittenGraph:
+            return RewrittenGraph(partition, compilation, (), choices, self)
+
+        return Forms(partition.joint, compilation.for_inductor, self, build)
 
     def lower_limits(self, forward: int, saved: int) -> None:
         """In every form, the forward pass and what it saves are to stay this far below a limit."""
@@ -172,8 +162,8 @@ class RewrittenGraph:
         timeline = simulate(problem.graph, saved)
         names = self.description.handed(timeline.saved)
         trial = self._compilation.trial(is_planned=True)
-        partition, chunks = self._partition, self.form.loss_chunks
-        checked = self._check(trial, lambda joint: applied(partition, joint, names, chunks))
+        given = self._partition, self._compilation
+        checked = self._check(trial, lambda joint: applied(*given, joint, names, self.choices))
         return Candidate(self, names, timeline, trial, checked, problem)
 
     def renamed(self, names: Iterable[str]) -> list[str]:
@@ -183,15 +173,6 @@ class RewrittenGraph:
     @property
     def _offsets(self) -> tuple[int, int]:
         return self._whole._lowered_by
-
-    def _in_chunks(self, chunks: int) -> RewrittenGraph | None:
-        try:
-            return RewrittenGraph(self._partition, self._compilation, (), chunks, self)
-        except UnsupportedError:
-            return None
-        except Exception as error:  # The loss can still be left whole.
-            self.chunking_failure = error
-            return None
 
     def _check(self, trial: Trial, choose: Choose) -> CheckedMemory | None:
         if not self._checks:
@@ -204,24 +185,41 @@ class RewrittenGraph:
 
 
 def applied(
-    partition: Partition, joint: Joint, names: list[str], chunks: int | None
+    partition: Partition,
+    compilation: Compilation,
+    joint: Joint,
+    names: list[str],
+    choices: edits.Form | None,
 ) -> list[fx.Node]:
     """The nodes to save, in the partition's graph or a copy.
 
-    `chunks` is None for PyTorch's own plan, which needs no edit.
+    `choices` is None for PyTorch's own plan, which needs no edit.
     """
-    if chunks is None:
+    if choices is None:
         return joint.named(names)
+    return edits.finished(_edited(partition, compilation, joint, choices), names)
+
+
+def _edited(
+    partition: Partition, compilation: Compilation, joint: Joint, choices: edits.Form
+) -> Edit:
     risky = buffers.AtRisk.of(partition.joint, partition.default_cut)
-    return edits.apply(joint, names, chunks, risky)
+    return edits.edited(joint, choices, compilation.for_inductor, risky)
+
+
+def _extra_cost(description: Description, whole: RewrittenGraph | None) -> int:
+    """A rewrite is never free, so that nothing is rewritten that need not be."""
+    if whole is None:
+        return 0
+    return max(description.work - whole.description.work, description.work // _LEAST_EXTRA, 1)
 
 
 def described(joint: Joint, saved: list[str], compilation: Compilation) -> Description:
     """The graph as it is, for a look at one choice."""
-    return describe(joint, joint.named(saved), _backend(joint, compilation))
+    return describe(joint, joint.named(saved), backend_of(joint, compilation))
 
 
-def _backend(joint: Joint, compilation: Compilation) -> Backend:
+def backend_of(joint: Joint, compilation: Compilation) -> Backend:
     if not compilation.for_inductor:
         return Backend()
     from haversack.pytorch.compat import inductor  # It takes a second to import.

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import astuple, replace
 from functools import cache, cached_property
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from haversack.pytorch.compat.partition import Partition
 from haversack.pytorch.policies import advice
 from haversack.pytorch.policies.candidates import Candidate, RewrittenGraph
 from haversack.pytorch.policies.peak import PeakPolicy
+from haversack.recordings.forms import Offer
 from haversack.settings import Settings
 from haversack.step.params import Params
 from haversack.step.profile import CallMemory
@@ -27,6 +28,8 @@ from haversack_solver.peak.problem import FrontierProblem
 from haversack_solver.peak.timeline import Timeline, simulate
 
 _Estimate = tuple[RewrittenGraph, Timeline]
+# Returned logits that take less than this fraction of a graph's peak are treated as any result.
+_FEWEST_LOGITS = 64
 
 
 class MemoryPolicy(PeakPolicy):
@@ -57,7 +60,7 @@ class MemoryPolicy(PeakPolicy):
             growth = classes(of).tables(plan.saved, _edge(of)) if self._dims else []
             cost = 0 if plan is default else max(plan.cost - default.cost, 0) + form.extra_cost + 1
             flops = int(of.description.graph.flops[plan.rerun].sum()) + form.repeated_flops
-            return [*astuple(held), cost, flops, form.loss_chunks, growth]
+            return [*astuple(held), cost, flops, form.loss_chunks, form.rewrites, growth]
 
         has_estimates = self._request.repeats and self._may_vary()
         estimates = [*self._frontier, (whole, default)] if has_estimates else []
@@ -73,6 +76,7 @@ class MemoryPolicy(PeakPolicy):
             "flops": int(graph.flops[: graph.forward_operations].sum()),
             "returned_bytes": self._first_cut.form.returned_bytes,
             "work": whole.description.work + default.cost,
+            "has_backward": True,
             "is_pure": not has_side_effects(self._partition.joint),
             "model_error": self.model_error,
             "for_inductor": self._compilation.for_inductor,
@@ -95,21 +99,28 @@ class MemoryPolicy(PeakPolicy):
         is_ample = need((candidates, candidates.default_timeline)) <= self._request.room.backward
         # A graph that has the step to itself shares its room with none.
         if repeats > 1 or (others and not is_ample) or self._settings.record:
-            for form in self._forms():
-                graph = form.description.graph
-                problem = FrontierProblem.of(graph, effort=self._settings.effort)
-                points = self._planner.ask(PLAN_FRONTIER, problem)[0].points
-                self._frontier += [(form, simulate(graph, point.saved)) for point in points]
+            self._offers(lambda form: self._add_frontier(form, need), 0)
         if is_ample:
             return candidates.default, 0
         if not others:
             # Each further trial costs a compilation, for a plan that may serve only one step.
-            self._low_enough = int(self._request.room.backward / Params.ample_share)
+            self._ample = self._request.room.backward
+            self._low_enough = int(self._ample / Params.ample_share)
             return self._best(candidates, 0), 0
         form, leanest = min(self._frontier, key=need)
         self._starts[form] = leanest.saved
         room = CallMemory(*(size + size // 50 for size in astuple(self._held(form, leanest))))
         return self._within(candidates, room)
+
+    def _add_frontier(
+        self, form: RewrittenGraph, need: Callable[[_Estimate], int]
+    ) -> Offer[RewrittenGraph]:
+        """Returns the form's lowest need."""
+        graph = form.description.graph
+        problem = FrontierProblem.of(graph, effort=self._settings.effort)
+        points = self._planner.ask(PLAN_FRONTIER, problem)[0].points
+        self._frontier += (own := [(form, simulate(graph, point.saved)) for point in points])
+        return Offer(form, min(map(need, own)), 0)
 
     def _within(self, candidates: RewrittenGraph, room: CallMemory) -> tuple[Candidate, int]:
         limit = room.backward + self._edge_bytes
@@ -127,8 +138,14 @@ class MemoryPolicy(PeakPolicy):
 
     @cached_property
     def _first_cut(self) -> RewrittenGraph:
-        """The form with the fewest chunks, if there is one."""
-        return [*islice(self._forms(), 2)][-1]
+        """The mildest form, if the graph may return logits beside its loss. Else the whole."""
+        whole, joint = self.candidates, self._partition.joint
+        graph, peak = whole.description.graph, whole.default_timeline.peak_bytes
+        results = graph.sizes[graph.outputs[graph.outputs < graph.forward_tensors]]
+        has_logits = advice.returns_loss(joint) and results.max(initial=0) > peak // _FEWEST_LOGITS
+        if not has_logits or advice.must_agree(joint):
+            return whole
+        return whole.forms.first(self._settings, peak)
 
     @cached_property
     def _edge_bytes(self) -> int:

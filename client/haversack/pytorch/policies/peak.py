@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -17,7 +17,8 @@ from haversack.pytorch.compat.partition import Partition
 from haversack.pytorch.policies import Choice, advice
 from haversack.pytorch.policies.candidates import Candidate, RewrittenGraph, applied
 from haversack.pytorch.report import GraphReport, Outcome
-from haversack.recordings.forms import Offer, about_logits, ranked
+from haversack.pytorch.rewrites.edits import Form
+from haversack.recordings.forms import Offer, about_logits
 from haversack.settings import Settings
 from haversack.sizes import format_size
 from haversack_solver.errors import Error, LimitExceeded
@@ -57,6 +58,9 @@ class PeakPolicy:
         """The thousandths by which a plan held more than the model said, before any correction."""
         self._low_enough = 0
         """Where the lowest plan is sought: a peak below which its last percents do not matter."""
+        self._ample = 0
+        """There too: a peak below which nothing more is rewritten."""
+        self._has_bad_code = False
         self.saved: list[str] = []
         self.problem: GraphProblem | None = None
         """The one whose answer was chosen, or None for PyTorch's default."""
@@ -91,12 +95,13 @@ class PeakPolicy:
         # What broke the check might be a change to inductor, and would then break the job too.
         if isinstance(self.chosen.of.check_failure, Error | None):
             self._compilation.adopt(self.chosen.trial)
-        return applied(self._partition, self._partition.joint, self.saved, self.chunks)
+        partition = self._partition
+        return applied(partition, self._compilation, partition.joint, self.saved, self.choices)
 
     @property
-    def chunks(self) -> int | None:
+    def choices(self) -> Form | None:
         """None for PyTorch's own plan."""
-        return self.chosen.of.form.loss_chunks if self.chosen and self.problem else None
+        return self.chosen.of.choices if self.chosen and self.problem else None
 
     def _foresee(self, model_error: int) -> None:
         """Leaving room for the same error again often spares a second round."""
@@ -127,20 +132,22 @@ class PeakPolicy:
             *doubts,
         ]
 
-    def _forms(self) -> Iterator[RewrittenGraph]:
-        """By rising chunks. Ranks that must agree on a plan might not on a form."""
-        yield self.candidates
-        if self._settings.chunk_loss and not advice.must_agree(self._partition.joint):
-            yield from self.candidates.in_chunks()
+    def _offers(
+        self, offer: Callable[[RewrittenGraph], Offer[RewrittenGraph]], limit: int
+    ) -> list[Offer[RewrittenGraph]]:
+        """The best first. Ranks that must agree on a plan might not on a form."""
+        if advice.must_agree(self._partition.joint):
+            return [offer(self.candidates)]
+        return self.candidates.forms.offers(self._settings, offer, limit, self._ample)
 
     def _best(self, whole: RewrittenGraph, limit: int) -> Candidate:
         """PyTorch's own plan if it fits, else the cheapest that does, else the lowest."""
         if limit and whole.default_may_fit(limit) and whole.default.need <= limit:
             return whole.default
         tried: list[Candidate] = []
-        for offer in ranked((self._offer(form, limit) for form in self._forms()), limit):
+        for offer in self._offers(lambda form: self._offer(form, limit), limit):
             reached = min((each.need for each in tried), default=None)
-            if offer.owner.form.loss_chunks and whole.chunking_failure:
+            if offer.owner.choices and self._has_bad_code:
                 continue
             if reached is None or not self._suffices(reached, offer.peak_bytes, limit):
                 tried += self._tried(offer.owner, limit)
@@ -175,8 +182,8 @@ class PeakPolicy:
             # The back end may have taken badly to that one plan, and corrections then mislead.
             tried += self._rounds(form, expected + (real - expected) // 4, most=1)
         # Code that could not even be generated must not be handed to the job.
-        if form.form.loss_chunks and form.check_failure:
-            self.candidates.chunking_failure = form.check_failure
+        if form.choices and form.check_failure:
+            self.candidates.forms.failure, self._has_bad_code = form.check_failure, True
             return []
         return tried
 
@@ -215,7 +222,7 @@ class PeakPolicy:
     def _is_out_of_reach(self, limit: int) -> bool:
         """In every form, also without margins and without corrections fitted to one plan."""
         effort = self._settings.effort
-        graphs = (form.description.graph for form in self._forms())
+        graphs = (form.description.graph for form in self.candidates.forms.built)
         problems = (GraphProblem.of(graph, limit, effort=effort) for graph in graphs)
         return all(self._planner.plan_peak(problem)[0].out_of_reach for problem in problems)
 

@@ -1,9 +1,11 @@
 """From a choice of saved tensors to the graph.
 
 checkpoints  takes the script's own out, before there is a choice
-edits        the changes that a plan needs, in order
-dropout      lets a dropout's result be recomputed from its mask
+interface    what a rewrite is
+edits        the list of rewrites, which are:
 regions      writes nested regions out in their parent
-loss/        computes a language model's loss in chunks of rows
+rowwise/     computes losses, MLPs and other row-wise parts in chunks of rows
+dropout      lets a dropout's result be recomputed from its mask
+masks        lets a plan save a mask instead of its source
 buffers      copies what the job might change before the backward pass
 """

@@ -22,6 +22,7 @@ from haversack.pytorch.analysis.cuts import activation_bytes, needed_by_backward
 from haversack.pytorch.analysis.scratch import allocated_bytes
 from haversack.pytorch.compat import nodes
 from haversack.pytorch.compat.partition import Joint
+from haversack.pytorch.rewrites.interface import Edit, Rewrite
 
 # Small is at most 4 MiB, and beyond 4 KiB at most this fraction of what PyTorch saves by default.
 _ALWAYS, _NEVER, _FRACTION = 4 << 10, 4 << 20, 64
@@ -67,7 +68,20 @@ class AtRisk:
         return cls(small, {node.name for node in sizes} - small, results)
 
 
-def offer_copies(joint: Joint, risky: AtRisk) -> list[fx.Node]:
+class Buffers(Rewrite):
+    name = "buffers"
+
+    def apply(self, edit: Edit, choice: None) -> None:
+        copies = _offer_copies(edit.joint, edit.risky)
+
+        def finish(saved: list[fx.Node]) -> list[fx.Node]:
+            _withdraw(copy for copy in copies if copy not in saved)
+            return copied(saved, exposed(edit.joint, saved, edit.risky.small))
+
+        edit.finishers.append(finish)
+
+
+def _offer_copies(joint: Joint, risky: AtRisk) -> list[fx.Node]:
     """Makes the readers of each large input and of each result read a copy, which is pinned."""
     results = {
         nodes.storage_of(n) for place, n in _results(joint).items() if place in risky.results
@@ -86,7 +100,7 @@ def offer_copies(joint: Joint, risky: AtRisk) -> list[fx.Node]:
     return copies
 
 
-def withdraw(copies: Iterable[fx.Node]) -> None:
+def _withdraw(copies: Iterable[fx.Node]) -> None:
     for copy in copies:
         copy.replace_all_uses_with(copy.all_input_nodes[0])
         copy.graph.erase_node(copy)

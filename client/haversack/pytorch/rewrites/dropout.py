@@ -11,13 +11,29 @@ import torch
 from torch import fx
 
 from haversack.pytorch.analysis.calls import Call
+from haversack.pytorch.analysis.cuts import needed_by_backward
 from haversack.pytorch.analysis.pins import is_random, must_recompute
 from haversack.pytorch.compat.nodes import rewrite
+from haversack.pytorch.rewrites.interface import Edit, Rewrite
 
 aten = torch.ops.aten
 
 
-def separate(graph: fx.Graph) -> list[fx.Node]:
+class Dropout(Rewrite):
+    name = "dropout"
+
+    def apply(self, edit: Edit, choice: None) -> None:
+        results = _separate(edit.joint.graph)
+
+        def finish(saved: list[fx.Node]) -> list[fx.Node]:
+            rerun = needed_by_backward(edit.joint, set(saved)).difference(saved)
+            _rejoin([result for result in results if result not in rerun])
+            return saved
+
+        edit.finishers.append(finish)
+
+
+def _separate(graph: fx.Graph) -> list[fx.Node]:
     """Make each result an operation on the dropout's input and mask, and return those nodes."""
     results = []
     for node in graph.find_nodes(op="call_function", target=aten.native_dropout.default):
@@ -34,8 +50,8 @@ def separate(graph: fx.Graph) -> list[fx.Node]:
     return results
 
 
-def rejoin(results: list[fx.Node]) -> None:
-    """Undo `separate`, so that the forward pass does not compute these twice."""
+def _rejoin(results: list[fx.Node]) -> None:
+    """Undo `_separate`, so that the forward pass does not compute these twice."""
     for result in results:
         mask = result.all_input_nodes[1]
         rewrite(result, getitem, (mask.args[0], 0))

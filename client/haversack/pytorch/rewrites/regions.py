@@ -15,6 +15,18 @@ from torch import fx
 from haversack.pytorch.analysis.pins import must_recompute
 from haversack.pytorch.compat import nodes
 from haversack.pytorch.compat.partition import Joint
+from haversack.pytorch.rewrites.interface import Edit, Rewrite
+
+
+class NestedRegions(Rewrite):
+    name = "regions"
+
+    def apply(self, edit: Edit, choice: None) -> None:
+        edit.renamed |= inline(edit.joint)
+
+
+def has_any(joint: Joint) -> bool:
+    return any(map(_can_inline, joint.graph.nodes))
 
 
 def inline(joint: Joint) -> dict[str, str]:

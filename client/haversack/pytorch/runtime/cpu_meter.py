@@ -42,6 +42,11 @@ class CpuMeter:
     def inventory(self) -> Inventory:
         return self.live_tensors().inventory
 
+    @property
+    def live_bytes(self) -> int:
+        """Without what autograd has saved, and as slow as an inventory."""
+        return self.inventory().live_bytes
+
     def live_tensors(self) -> LiveTensors:
         return LiveTensors.take(torch.device("cpu"))
 

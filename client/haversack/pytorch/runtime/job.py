@@ -31,10 +31,12 @@ from haversack.pytorch.runtime.step_ends import WeightWatch
 from haversack.pytorch.runtime.store import ProfileFiles
 from haversack.pytorch.runtime.variants import GraphCompiler, Planned, Variants
 from haversack.settings import Settings
+from haversack.step import forward_only
 from haversack.step.controller import Controller
+from haversack.step.forward_only import ForwardOnly
 from haversack.step.params import Params
 from haversack.step.phases import Phase
-from haversack.step.profile import AMPLE
+from haversack.step.profile import AMPLE, GraphProfile
 from haversack.step.report import StepReport
 from haversack.step.tracker import RunningCall, Tracker
 from haversack.wire.step import ALLOCATE
@@ -47,6 +49,8 @@ class Job:
         self._settings, self._planner = settings, planner
         self._controller: Controller[Planned] | None = None
         """From the first graph that has a plan, which also shows the device and the thread."""
+        self._idle: Controller[Planned] | None = None
+        """Until then it knows the limit, for graphs that have no backward pass."""
         self._meter: CpuMeter | DeviceMeter = CpuMeter()
         self._device, self._thread, self._process = torch.device("cpu"), 0, os.getpid()
         self._weights, self._cuda_graphs = WeightWatch(), CudaGraphs()
@@ -132,6 +136,8 @@ class Job:
 
     def _adopt(self, source: DynamoGraph) -> Compiled:
         graph, request = Variants(source), None
+        if not source.has_grad_mode:
+            return self._adopt_without_grad_mode(graph)
         if not self._has_failed:
             with self.forgiving():
                 self._leave_cpu_for(source.device)
@@ -143,10 +149,10 @@ class Job:
                 )
         if request is None:
             return source.compile(None)[0]
-        option, first = controller.add_graph(graph, request), graph.code[request]
-        if option is None:
-            source.release()
-            return first
+        figures, first = self._compiler.compile(graph, request), graph.code[request]
+        if figures is None or not graph.has_backward:
+            return self._without_backward(graph, figures, first)
+        option = controller.add_compiled(graph, figures)
         with self.forgiving():
             source.keep()
             if self._controller is None:
@@ -165,6 +171,60 @@ class Job:
 
         return run
 
+    def _adopt_without_grad_mode(self, graph: Variants) -> Compiled:
+        request = None
+        if self._settings.chunk and not self._has_failed and _is_main(graph.source.device):
+            with self.forgiving():
+                self._leave_cpu_for(graph.source.device)
+                if room := self._room_without_backward(graph.source.device):
+                    request = forward_only.request_for(int(room * Params.forward_only_aim))
+        if request is None:
+            return graph.source.compile(None)[0]
+        figures = self._compiler.compile(graph, request)
+        return self._without_backward(graph, figures, graph.code[request])
+
+    def _without_backward(
+        self, graph: Variants, figures: GraphProfile | None, first: Compiled
+    ) -> Compiled:
+        if figures is None or graph.has_backward:
+            graph.source.release()
+            return first
+        with self.forgiving():
+            graph.source.keep()
+        plans = ForwardOnly[Planned](graph, figures, self._compiler, self._params)
+
+        def run(*args: Any) -> Any:
+            code = first
+            if not (self._has_failed or backends.is_tracing()) and self._may_compile():
+                with self.forgiving():
+                    if room := self._room_without_backward(graph.source.device):
+                        code = graph.code[plans.plan(graph.source.sizes(args), room)]
+            return code(*args)
+
+        return run
+
+    def _room_without_backward(self, device: torch.device) -> int:
+        """0 on a device that the job does not train on."""
+        if self._controller is None and (self._idle is None or device != self._device):
+            self._idle = self._new_controller(device)
+        controller = self._controller or self._idle
+        if controller is None or device != self._device or not controller.phase.is_active:
+            return 0
+        return controller.room_without_backward(lambda: self._meter.live_bytes)
+
+    def _may_compile(self) -> bool:
+        is_capturing = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        return not is_capturing and self._thread in (0, threading.get_ident())
+
+    @property
+    def _compiler(self) -> GraphCompiler:
+        return GraphCompiler(self._cuda_graphs, self._meter.compiling)
+
+    @property
+    def _params(self) -> Params:
+        assert self._settings.memory is not None
+        return Params(self._settings.memory, self._settings.raises)
+
     def _leave_cpu_for(self, device: torch.device) -> None:
         """A script may try its model on the CPU before it moves it. The job then starts anew."""
         has_moved = self._device.type == "cpu" and device.type not in ("cpu", "meta")
@@ -174,18 +234,11 @@ class Job:
             self._known_blocks.clear()
 
     def _new_controller(self, device: torch.device) -> Controller[Planned]:
-        settings = self._settings
         if device != self._device:
             self._meter = CpuMeter() if device.type == "cpu" else self._device_meter(device)
             self._device = device
-        assert settings.memory is not None
-        return Controller(
-            self._meter,
-            GraphCompiler(self._cuda_graphs, self._meter.compiling),
-            self._allocate,
-            ProfileFiles(settings, self._meter.overhead),
-            Params(settings.memory, settings.raises),
-        )
+        store = ProfileFiles(self._settings, self._meter.overhead)
+        return Controller(self._meter, self._compiler, self._allocate, store, self._params)
 
     def _allocate(self, problem: StepProblem) -> Allocation:
         with self._meter.planning():

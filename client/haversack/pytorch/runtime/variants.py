@@ -42,6 +42,7 @@ class Variants:
         """Whether a forward pass that has failed halfway leaves nothing changed."""
         self.overwrites_saved = self.is_retained = False
         self.returns_logits = self.job_holds_logits = False
+        self.has_backward = True
         self._model_error = 0
 
     def size(self, sizes: tuple[int, ...]) -> Size:
@@ -63,6 +64,7 @@ class Variants:
             self.is_valid[request] = lambda _: False
             return None
         self.may_run_again, self.overwrites_saved = figures["is_pure"], figures["for_inductor"]
+        self.has_backward = figures["has_backward"]
         self.returns_logits = bool(figures["returned_bytes"])
         self._model_error = figures["model_error"]
         size = self.size(request.sizes or self.source.traced_sizes)
@@ -103,10 +105,10 @@ class GraphCompiler:
 
 
 def _option(entry: list[Any], size: Size) -> PlanOption:
-    forward, saved, backward, cost, flops, chunks, tables = entry
+    forward, saved, backward, cost, flops, chunks, rewrites, tables = entry
     growth = None
     if tables:
         dims, *rows = tables
         growth = Growth(tuple(dims), *(tuple(map(tuple, each)) for each in rows))
     held = CallMemory(forward, saved, backward)
-    return PlanOption(held, size.extent, cost, flops, None, chunks, growth)
+    return PlanOption(held, size.extent, cost, flops, None, chunks, growth, tuple(rewrites))

@@ -17,23 +17,24 @@ from torch import Tensor, fx
 from haversack.errors import warn
 from haversack.pytorch.analysis.pins import STORAGELESS, is_view
 from haversack.pytorch.compat import nodes, storageless_grad
-from haversack.pytorch.rewrites.loss import operators, programs
-from haversack.pytorch.rewrites.loss.axes import name_of
-from haversack.pytorch.rewrites.loss.builder import Builder, descendants, is_pure, value_of
-from haversack.pytorch.rewrites.loss.linearity import is_linear
-from haversack.pytorch.rewrites.loss.region import Region
-from haversack.pytorch.rewrites.loss.simplify import widened
+from haversack.pytorch.rewrites.rowwise import programs
+from haversack.pytorch.rewrites.rowwise.axes import name_of
+from haversack.pytorch.rewrites.rowwise.builder import Builder, descendants, is_pure, value_of
+from haversack.pytorch.rewrites.rowwise.linearity import is_linear
+from haversack.pytorch.rewrites.rowwise.region import Region
+from haversack.pytorch.rewrites.rowwise.respell import widened
 
 
-def separate(builder: Builder, region: Region) -> fx.Node | None:
+def separate(region: Region) -> fx.Node | None:
     """Returns the incoming gradient that may now be storageless, or None if nothing was changed."""
+    builder = region.builder
     joint, tangent = builder.joint, _tangent(builder, region)
     if tangent is None or not storageless_grad.is_safe():
         return None
     tangents = [n for n in joint.backward if n.op == "placeholder" and n not in joint.inputs]
     reached = descendants(joint.graph, [tangent])
     own = reached - descendants(joint.graph, {*tangents} - {tangent})
-    ends = [end for end in (*region.row_products, *region.totals) if end in reached]
+    ends = [end for end in region.ends if end in reached]
     path = reached - descendants(joint.graph, ends) | {*ends}
     sums = [
         node for node in joint.graph.nodes if node in path - own and own & {*node.all_input_nodes}
@@ -43,7 +44,7 @@ def separate(builder: Builder, region: Region) -> fx.Node | None:
         any(name_of(node) != "add" or node.kwargs for node in sums)
         or not all(is_pure(n) and is_linear(n, joint.gradient_nodes) for n in path - {tangent})
         or not all(joint.gradient_nodes.intersection(n.all_input_nodes) <= path for n in mixed)
-        or not path - own <= {*region.axes, *ends}
+        or not path - own <= {*region.members, *ends}
         or any(user.op == "output" for node in path - {*ends} for user in node.users)
         or own.intersection(ends)
     ):
@@ -57,7 +58,7 @@ def separate(builder: Builder, region: Region) -> fx.Node | None:
         builder.anchor = node
         builder.replace(node, builder.cast(terms[node][0], value_of(node).dtype))
     tangent.meta[STORAGELESS] = True
-    builder.tidy()
+    builder.sweep()
     return tangent
 
 
@@ -90,7 +91,7 @@ def _add_later(
         if node in same:
             pending.append(same[node])
         elif node is not tangent and (
-            node is end or node in path or node in region.axes or is_cheap
+            node is end or node in path or node in region.members or is_cheap
         ):
             pending += () if node in steps else node.all_input_nodes
             steps.add(node)
@@ -100,11 +101,35 @@ def _add_later(
     tensors = [node for node in order if isinstance(node.meta["val"], Tensor)]
     sizes = [node for node in order if node not in tensors]
     in_order = [node for node in builder.graph.nodes if node in steps]
-    program = programs.write([tangent, *tensors, *sizes], in_order, same)
+    program = _program([tangent, *tensors, *sizes], in_order, same)
     builder.anchor = end.next
     given = {"program": program, "gradient": tangent, "operands": tensors, "sizes": sizes}
-    [total] = builder.write(operators.ADD_RETURNED, {"total": end}, **given)
+    [total] = builder.write(torch.ops.haversack.add_returned.default, {"total": end}, **given)
     builder.replace(end, total, but=total.all_input_nodes)
+
+
+def _program(inputs: list[fx.Node], steps: list[fx.Node], same: dict[fx.Node, fx.Node]) -> str:
+    """The last step gives the result. A node in `same` is read as its value there."""
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(node.name) for node in inputs}
+
+    def copy_of(node: fx.Node) -> fx.Node:
+        return copy_of(same[node]) if node in same else copies[node]
+
+    for node in steps:
+        copies[node] = graph.node_copy(node, copy_of)
+    graph.output([copies[steps[-1]]])
+    return programs.write(graph)
+
+
+@torch.library.custom_op("haversack::add_returned", mutates_args={"total"})
+def _add_returned(
+    total: Tensor, program: str, gradient: Tensor, operands: Sequence[Tensor], sizes: Sequence[int]
+) -> None:
+    """Adds what the program makes of the logits' gradient, unless that is storageless."""
+    if gradient.untyped_storage().nbytes():
+        with torch.autocast(total.device.type, enabled=False):
+            total += programs.read(program).forward(gradient, *operands, *sizes)[0]
 
 
 def with_ignorable(

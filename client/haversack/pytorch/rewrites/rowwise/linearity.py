@@ -12,13 +12,12 @@ from typing import Any
 from torch import fx
 
 from haversack.pytorch.compat.partition import Joint
-from haversack.pytorch.rewrites.loss.axes import Kind, kind_of, name_of
-from haversack.pytorch.rewrites.loss.builder import shape_of
-from haversack.pytorch.rewrites.loss.region import is_zero
+from haversack.pytorch.rewrites.rowwise.axes import Kind, is_zero, kind_of, name_of, shape_of
 
 _IN_THE_FIRST = {
     *("convert_element_type", "_to_copy", "clone", "expand", "neg", "sum", "div", "slice"),
-    *("gather", "select", "tanh_backward", "sigmoid_backward"),
+    *("gather", "select", "tanh_backward", "sigmoid_backward", "silu_backward", "gelu_backward"),
+    *("nll_loss_backward", "slice_backward", "select_backward", "threshold_backward"),
     *("_log_softmax_backward_data", "_softmax_backward_data"),
 }
 # The positions of the terms that make up the result.
@@ -36,7 +35,7 @@ def sole_factor(joint: Joint, gradients: Iterable[fx.Node]) -> fx.Node | None:
     for node in reversed(joint.graph.nodes):
         if node not in pending:
             continue
-        if len(pending) == 1 and shape_of(node) == []:
+        if len(pending) == 1 and shape_of(node) == ():
             factor = node
         if node.op == "placeholder" or not is_linear(node, joint.gradient_nodes):
             break

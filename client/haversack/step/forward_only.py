@@ -1,0 +1,53 @@
+"""Chooses the plan for each call that has no backward pass: an evaluation, or a frozen model's.
+
+Such a call holds nothing once it returns, so it may take whatever room there is just then. In a
+microbatch, what it took is then measured as a part of the code outside the other calls.
+"""
+
+from __future__ import annotations
+
+from typing import Generic
+
+from haversack.step.interfaces import Compiler, GraphT
+from haversack.step.params import Params
+from haversack.step.profile import CallMemory, CompileRequest, GraphProfile, PlanOption, Size
+
+# Rooms are rounded down to this many binary digits, so that the next run finds them in its cache.
+_DIGITS = 4
+
+
+def request_for(room: int, sizes: tuple[int, ...] = ()) -> CompileRequest:
+    dropped = max(room.bit_length() - _DIGITS, 0)
+    return CompileRequest(CallMemory(max(room >> dropped << dropped, 1), 0, 0), sizes)
+
+
+class ForwardOnly(Generic[GraphT]):
+    """The plans of one graph."""
+
+    def __init__(
+        self, graph: GraphT, first: GraphProfile, compiler: Compiler[GraphT], params: Params
+    ) -> None:
+        self._graph, self._known, self._compiler, self._params = graph, first, compiler, params
+
+    def plan(self, sizes: tuple[int, ...], room: int) -> CompileRequest:
+        """The cheapest that fits, which is compiled if need be, or else the lowest."""
+        size, options = self._graph.size(sizes), self._known.options
+        if min(self._held(option, size) for option in options) > room and self._may_help(size):
+            request = request_for(int(room * self._params.forward_only_aim), sizes)
+            if compiled := self._compiler.compile(self._graph, request):
+                options += compiled.options
+        best = min(options, key=lambda each: (max(self._held(each, size), room), each.cost))
+        assert best.request is not None
+        return self._compiler.usable(self._graph, best.request, sizes)
+
+    def _may_help(self, size: Size) -> bool:
+        """Not if a plan for about this size has missed the room that it was compiled for."""
+        options, params = self._known.options, self._params
+        return len(options) < params.prompt_compilations and not any(
+            0 < option.request.room.forward < option.held.forward
+            for option in options
+            if option.request and size.extent <= params.outgrown_ratio * option.extent
+        )
+
+    def _held(self, option: PlanOption, size: Size) -> int:
+        return self._known.held(option, size).forward
