@@ -3,6 +3,7 @@ product's own check, which it is there to judge.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ from torch.utils import _pytree, flop_counter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.dry import h100
+from haversack.pytorch.rewrites.rowwise.loop import Loop
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -64,15 +66,19 @@ def measure(function: Callable[[], Tensor]) -> Figures:
     load = GraphLowering._compile_to_module_lines
 
     def keep(lowering: Any, code: Any) -> Any:
-        halves.append((load(lowering, code), lowering.orig_gm.graph.find_nodes(op="placeholder")))
-        _add_generated(figures, lowering)
-        return halves[-1][0]
+        module, own = _with_fakes(load(lowering, code)), Figures()
+        _add_generated(own, lowering)
+        module.call = functools.partial(_timed, module.call, own.seconds)
+        if not lowering.is_inference:  # Otherwise it is the body of a loop over chunks.
+            halves.append((module, lowering.orig_gm.graph.find_nodes(op="placeholder")))
+        return module
 
     def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         compile_fx(module, inputs)
         return mock.Mock(side_effect=_Compiled)
 
     torch.compiler.reset()
+    Loop.read.cache_clear()  # A body's time is estimated for the chunk that it is compiled for.
     with (
         mock.patch.object(GraphLowering, "_compile_to_module_lines", keep),
         contextlib.suppress(_Compiled),
@@ -80,6 +86,20 @@ def measure(function: Callable[[], Tensor]) -> Figures:
         torch.compile(function, backend=backend, fullgraph=True)()
     _run(figures, *halves[0], *halves[1])
     return figures
+
+
+def _timed(call: Any, seconds: float, arguments: list[Any]) -> Any:
+    """Its generated kernels do not run, so the meter is told of them."""
+    _Meter.current.seconds += seconds
+    return call(arguments)
+
+
+def _with_fakes(module: Any) -> Any:
+    module.empty_strided_cuda = lambda s, t, d: torch.empty_strided(s, t, dtype=d, device="cuda")
+    module.reinterpret_tensor = lambda x, s, t, o=0: x.as_strided(s, t, x.storage_offset() + o)
+    module.get_raw_stream = h100.always(0)
+    module.copy_misaligned = module.copy_if_misaligned = lambda tensor: tensor
+    return module
 
 
 class _Compiled(Exception):
@@ -100,14 +120,6 @@ def _like(tensor: Tensor, device: Any) -> Tensor:
 
 
 def _run(figures: Figures, forward: Any, inputs: Any, backward: Any, handed: Any) -> None:
-    for module in (forward, backward):
-        module.empty_strided_cuda = lambda s, t, d: torch.empty_strided(
-            s, t, dtype=d, device="cuda"
-        )
-        module.reinterpret_tensor = lambda x, s, t, o=0: x.as_strided(s, t, x.storage_offset() + o)
-        module.get_raw_stream = h100.always(0)
-        module.copy_misaligned = module.copy_if_misaligned = lambda tensor: tensor
-
     def made(nodes: list[torch.fx.Node]) -> list[Tensor]:
         return [_like(node.meta["val"], node.meta["val"].device) for node in nodes]
 
@@ -123,10 +135,11 @@ def _run(figures: Figures, forward: Any, inputs: Any, backward: Any, handed: Any
 
 class _Meter(TorchDispatchMode):
     supports_higher_order_operators = True
+    current: Figures
 
     def __init__(self, figures: Figures, inputs: list[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._figures = figures
+        self._figures = _Meter.current = figures
         self._live: dict[StorageWeakRef, int] = {}
         self._inputs = {StorageWeakRef(tensor.untyped_storage()) for tensor in inputs}
 
@@ -138,7 +151,8 @@ class _Meter(TorchDispatchMode):
             )
         if str(func) == "run_with_rng_state":
             return self.__torch_dispatch__(args[1], (), args[2:], kwargs)
-        if getattr(func, "namespace", None) == "torch_nn":  # A loop in Python, as in its loss.
+        # A loop in Python, over chunks.
+        if getattr(func, "namespace", None) == "torch_nn" or "in_chunks" in str(func):
             with self:
                 return custom_ops.OPDEFS[func.name()]._init_fn(*args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))

@@ -7,40 +7,23 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import transformers as hf
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.loss.job import SHAPES, configuration
 from benchmarks.peak.models import Job
 
 LENGTH = 2048
 _RANK = 16
-# The class, vocabulary, width, feed-forward width, heads, key heads, their depth, and layers.
-_SHAPES: dict[str, tuple[Any, ...]] = {
-    "Llama 3.2 1B": (hf.LlamaForCausalLM, 128_256, 2048, 8192, 32, 8, 64, 16),
-    "Qwen2.5 0.5B": (hf.Qwen2ForCausalLM, 151_936, 896, 4864, 14, 2, 64, 24),
-    "Gemma 3 1B": (hf.Gemma3ForCausalLM, 262_144, 1152, 6912, 4, 1, 256, 26),
-    "Llama 3.1 8B": (hf.LlamaForCausalLM, 128_256, 4096, 14_336, 32, 8, 128, 32),
-}
 
 
 def build(name: str, batch: int, layers: int | None = None, narrow: int = 1) -> Job:
     """`narrow` divides the widths, the vocabulary and, by half as much, the length."""
-    kind, vocabulary, width, inner, heads, keys, depth, published = _SHAPES[name]
-    config = kind.config_class(
-        vocab_size=vocabulary // narrow,
-        hidden_size=width // narrow,
-        intermediate_size=inner // narrow,
-        num_attention_heads=max(heads // narrow, 1),
-        num_key_value_heads=max(keys // narrow, 1),
-        head_dim=depth,
-        num_hidden_layers=layers or published,
-        tie_word_embeddings="8B" not in name,
-        use_cache=False,
-    )
+    config = configuration(name, layers, narrow)
+    config.use_cache = False
     torch.manual_seed(0)
-    model: Any = kind(config)
+    model: Any = SHAPES[name][0](config)
     tokens = torch.randint(3, config.vocab_size, (batch, LENGTH // max(narrow // 2, 1)))
     block = type(model.model.layers[0]).__name__
     return Job(model, block, input_ids=tokens, labels=tokens.clone()).bfloat16()

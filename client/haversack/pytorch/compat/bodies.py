@@ -26,6 +26,8 @@ from haversack.pytorch.compat.programs import Program
 
 # The graph that calls it captures it, if anything does, and decides how its wrapper is written.
 _SETTINGS = {"triton.cudagraphs": False, "cpp_wrapper": False, "fx_wrapper": False}
+# A buffer that waits to be used again holds as much as one that is in use.
+_SETTINGS |= {"allow_buffer_reuse": False}
 
 
 class CompiledBody:
@@ -43,7 +45,7 @@ class CompiledBody:
         with runtime.only(self._mode):
             self._inputs = examples(*self._sizes)
         compiler = functools.partial(compile_fx.compile_fx_inner, is_inference=True)
-        self._lowerings = Lowerings([compiler], is_planned=True)
+        self._lowerings = Lowerings([compiler], is_planned=False)
         self._built: Any = None
         self._served: dict[tuple[int, ...], bool] = {tuple(sizes): True}
 
