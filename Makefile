@@ -23,6 +23,7 @@ fuzz: setup
 
 fuzz-models: setup
 	FUZZ_MODELS=2000 FUZZ_SEED=$$(date +%s) $(BIN)/pytest -rs tests/pytorch/test_random_models.py
+	FUZZ_REGIONS=1000 FUZZ_SEED=$$(date +%s) $(BIN)/pytest tests/pytorch/test_random_regions.py
 
 fuzz-jobs: setup
 	FUZZ_JOBS=2000 FUZZ_SEED=$$(date +%s) $(BIN)/pytest tests/step/test_random_jobs.py

@@ -3,22 +3,23 @@
 A microbatch is one round of forward calls and their backward pass. With gradient accumulation, a
 step has several. A moment is the time that a graph runs, or the time between two such.
 
-controller  takes the job's events, and gives each call its plan
-interfaces  what it is given: a meter, a compiler and a store
-params      what it is asked for, and its thresholds
-phases      where a job stands with it
-room        the limit on today's device, and how much of it plans may fill
-first_step  the plans for calls of which nothing is known
-tracker     follows and measures one microbatch
-planner     keeps the plans in line with what was seen, through the next four
-kinds       the microbatches that were seen, and what to expect of the next
-ranges      the plans of a microbatch, for each range of sizes
-assignment  from a microbatch and a limit, an option for each call
-capture     when CUDA graphs may be captured
-profile     what is known of a job's graphs and microbatches
-blocks      the options of an uncompiled block
-limit       the forms in which a user gives the limit
-review      judges a microbatch that has run
-report      what happened to a step
-notices     what the user is warned of
+controller    takes the job's events, and gives each call its plan
+interfaces    what it is given: a meter, a compiler and a store
+params        what it is asked for, and its thresholds
+phases        where a job stands with it
+room          the limit on today's device, and how much of it plans may fill
+first_step    the plans for calls of which nothing is known
+tracker       follows and measures one microbatch
+planner       keeps the plans in line with what was seen, through the next four
+kinds         the microbatches that were seen, and what to expect of the next
+ranges        the plans of a microbatch, for each range of sizes
+assignment    from a microbatch and a limit, an option for each call
+forward_only  the plans of calls that have no backward pass
+capture       when CUDA graphs may be captured
+profile       what is known of a job's graphs and microbatches
+blocks        the options of an uncompiled block
+limit         the forms in which a user gives the limit
+review        judges a microbatch that has run
+report        what happened to a step
+notices       what the user is warned of
 """

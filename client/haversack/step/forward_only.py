@@ -16,7 +16,8 @@ from haversack.step.profile import CallMemory, CompileRequest, GraphProfile, Pla
 _DIGITS = 4
 
 
-def request_for(room: int, sizes: tuple[int, ...] = ()) -> CompileRequest:
+def request_for(room: int, sizes: tuple[int, ...], params: Params) -> CompileRequest:
+    room = int(room * params.forward_only_aim)
     dropped = max(room.bit_length() - _DIGITS, 0)
     return CompileRequest(CallMemory(max(room >> dropped << dropped, 1), 0, 0), sizes)
 
@@ -33,7 +34,7 @@ class ForwardOnly(Generic[GraphT]):
         """The cheapest that fits, which is compiled if need be, or else the lowest."""
         size, options = self._graph.size(sizes), self._known.options
         if min(self._held(option, size) for option in options) > room and self._may_help(size):
-            request = request_for(int(room * self._params.forward_only_aim), sizes)
+            request = request_for(room, sizes, self._params)
             if compiled := self._compiler.compile(self._graph, request):
                 options += compiled.options
         best = min(options, key=lambda each: (max(self._held(each, size), room), each.cost))

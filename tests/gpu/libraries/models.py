@@ -1,5 +1,6 @@
 """Randomly initialised models, large on a GPU and small on a CPU."""
 
+import tokenizers
 import torch
 import transformers
 
@@ -7,7 +8,7 @@ ON_GPU = torch.cuda.is_available()
 WORDS, LENGTH, WIDTH = (8000, 1024, 1024) if ON_GPU else (200, 192, 128)
 
 
-def llama():
+def llama(**changes):
     transformers.set_seed(0)
     config = transformers.LlamaConfig(
         vocab_size=WORDS,
@@ -18,7 +19,17 @@ def llama():
         num_key_value_heads=4,
         max_position_embeddings=LENGTH,
     )
+    config.update(changes)
     return transformers.LlamaForCausalLM(config)
+
+
+def tokenizer():
+    words = {"<pad>": 0, "<eos>": 1, "<unk>": 2} | {f"w{i}": i for i in range(3, WORDS)}
+    model = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<unk>"))
+    model.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=model, pad_token="<pad>", eos_token="<eos>"
+    )
 
 
 def tokens(rows):

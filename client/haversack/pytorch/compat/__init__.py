@@ -6,6 +6,7 @@ partition         a joint graph at the moment of that choice, and the two halves
 compilation       the compilers that a graph is on its way to, and what is kept with it in the cache
 lowering          inductor's code for a half, without compiling a kernel
 programs          a half as something that can run on fake tensors
+bodies            the body of a loop over chunks, compiled apart from its graph
 inductor          keeps inductor to the planned order
 nodes             what a node computes, and how large it is
 runtime           autograd's state, fake tensors and storages

@@ -49,6 +49,7 @@ class PendingCompile:
     """The thousandths by which the graph's last plan held more than the planner's model said."""
     dims: dict[Any, int] = field(default_factory=dict)
     """The symbols that the graph's tensors grow with, and their values."""
+    has_grad_mode: bool = True
     name: str = ""
     figures: dict[str, Any] | None = None
     """In built-in types, as the compile cache keeps them. None if the graph was not planned."""
@@ -71,7 +72,10 @@ class Compilation:
         self._state, self._capture, self._compilers = state, capture, compilers
         self._chosen: Lowerings | None = None
         self.notes = [] if state is None else notes_of(state.fw_metadata)
-        self.pending = PendingCompile.current()
+        self.pending = pending = PendingCompile.current()
+        # A function that is called without gradients may switch them on for itself.
+        if pending and not pending.has_grad_mode and (state is None or state.needs_autograd):
+            self.pending = None
         self.for_inductor = state is not None and _is_inductor(compilers[0])
 
     def compilers(self) -> tuple[Callable[..., Any], Callable[..., Any]]:

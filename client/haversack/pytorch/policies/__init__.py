@@ -3,10 +3,12 @@
 Its `choose` leaves the graph's nodes as they are. Its `apply` then edits them, and returns what to
 save.
 
-budget      a share of the bytes that PyTorch would save
-peak        the most that the graph may hold at once
-candidates  the plans that `peak` compares, each with what it really holds
-advice      why a peak may not hold, or is out of reach
+budget        a share of the bytes that PyTorch would save
+peak          the most that the graph may hold at once
+candidates    the plans that `peak` compares, each with what it really holds
+forms         goes through what the rewrites offer, for as long as that helps
+forward_only  the form of a graph that has no backward pass
+advice        why a peak may not hold, or is out of reach
 """
 
 from dataclasses import dataclass, field

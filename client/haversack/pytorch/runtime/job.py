@@ -20,7 +20,7 @@ from haversack.pytorch.compat import autotuning, backends, profiler, runtime
 from haversack.pytorch.compat.backends import Compiled, DynamoGraph
 from haversack.pytorch.compat.cuda_graphs import CudaGraphs
 from haversack.pytorch.report import log
-from haversack.pytorch.runtime import calls, failures
+from haversack.pytorch.runtime import calls, failures, forward_calls
 from haversack.pytorch.runtime.blocks import intercept
 from haversack.pytorch.runtime.blocks.rerun import is_in_block
 from haversack.pytorch.runtime.blocks.runner import Blocks
@@ -31,12 +31,10 @@ from haversack.pytorch.runtime.step_ends import WeightWatch
 from haversack.pytorch.runtime.store import ProfileFiles
 from haversack.pytorch.runtime.variants import GraphCompiler, Planned, Variants
 from haversack.settings import Settings
-from haversack.step import forward_only
 from haversack.step.controller import Controller
-from haversack.step.forward_only import ForwardOnly
 from haversack.step.params import Params
 from haversack.step.phases import Phase
-from haversack.step.profile import AMPLE, GraphProfile
+from haversack.step.profile import AMPLE
 from haversack.step.report import StepReport
 from haversack.step.tracker import RunningCall, Tracker
 from haversack.wire.step import ALLOCATE
@@ -58,10 +56,20 @@ class Job:
         """What is undone when the job closes, and not while a later registration is open."""
         self._blocks, self._known_blocks = Blocks(self, settings), set[str]()
         self._has_announced = self._has_failed = self._calls_in_backward = False
+        self._has_closed = False
 
     @property
     def report(self) -> StepReport | None:
         return self._controller.report if self._controller else None
+
+    @property
+    def compiler(self) -> GraphCompiler:
+        return GraphCompiler(self._cuda_graphs, self._meter.compiling)
+
+    @property
+    def params(self) -> Params:
+        assert self._settings.memory is not None
+        return Params(self._settings.memory, self._settings.raises)
 
     def install(self) -> ExitStack:
         with ExitStack() as undo:
@@ -80,6 +88,7 @@ class Job:
             with contextlib.suppress(Error):  # Its last microbatch may have something to tell.
                 controller.end_microbatch()
         self._stop(Phase.CLOSED)
+        self._has_closed = True
         if self._process == os.getpid():
             self._lasting.close()
 
@@ -96,6 +105,19 @@ class Job:
         if (controller := self._active()) and not self._settings.compile:
             with self.forgiving():
                 controller.check_loss(logits)
+
+    def room_without_backward(self, device: torch.device) -> int:
+        is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        is_elsewhere = self._controller and threading.get_ident() != self._thread
+        if self._has_failed or self._has_closed or is_capturing or is_elsewhere:
+            return 0
+        is_new = self._idle is None or device != self._device
+        if self._controller is None and is_new and _is_main(device):
+            self._idle = self._new_controller(device)
+        controller = self._controller or self._idle
+        if controller is None or device != self._device or not controller.phase.is_active:
+            return 0
+        return controller.room_without_backward(lambda: self._meter.live_bytes)
 
     def block_begins(
         self, graph: BlockGraph, dims: tuple[int, ...]
@@ -137,7 +159,7 @@ class Job:
     def _adopt(self, source: DynamoGraph) -> Compiled:
         graph, request = Variants(source), None
         if not source.has_grad_mode:
-            return self._adopt_without_grad_mode(graph)
+            return forward_calls.adopt(self, graph)
         if not self._has_failed:
             with self.forgiving():
                 self._leave_cpu_for(source.device)
@@ -149,9 +171,9 @@ class Job:
                 )
         if request is None:
             return source.compile(None)[0]
-        figures, first = self._compiler.compile(graph, request), graph.code[request]
+        figures, first = self.compiler.compile(graph, request), graph.code[request]
         if figures is None or not graph.has_backward:
-            return self._without_backward(graph, figures, first)
+            return forward_calls.planned(self, graph, figures, first)
         option = controller.add_compiled(graph, figures)
         with self.forgiving():
             source.keep()
@@ -171,60 +193,6 @@ class Job:
 
         return run
 
-    def _adopt_without_grad_mode(self, graph: Variants) -> Compiled:
-        request = None
-        if self._settings.chunk and not self._has_failed and _is_main(graph.source.device):
-            with self.forgiving():
-                self._leave_cpu_for(graph.source.device)
-                if room := self._room_without_backward(graph.source.device):
-                    request = forward_only.request_for(int(room * Params.forward_only_aim))
-        if request is None:
-            return graph.source.compile(None)[0]
-        figures = self._compiler.compile(graph, request)
-        return self._without_backward(graph, figures, graph.code[request])
-
-    def _without_backward(
-        self, graph: Variants, figures: GraphProfile | None, first: Compiled
-    ) -> Compiled:
-        if figures is None or graph.has_backward:
-            graph.source.release()
-            return first
-        with self.forgiving():
-            graph.source.keep()
-        plans = ForwardOnly[Planned](graph, figures, self._compiler, self._params)
-
-        def run(*args: Any) -> Any:
-            code = first
-            if not (self._has_failed or backends.is_tracing()) and self._may_compile():
-                with self.forgiving():
-                    if room := self._room_without_backward(graph.source.device):
-                        code = graph.code[plans.plan(graph.source.sizes(args), room)]
-            return code(*args)
-
-        return run
-
-    def _room_without_backward(self, device: torch.device) -> int:
-        """0 on a device that the job does not train on."""
-        if self._controller is None and (self._idle is None or device != self._device):
-            self._idle = self._new_controller(device)
-        controller = self._controller or self._idle
-        if controller is None or device != self._device or not controller.phase.is_active:
-            return 0
-        return controller.room_without_backward(lambda: self._meter.live_bytes)
-
-    def _may_compile(self) -> bool:
-        is_capturing = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        return not is_capturing and self._thread in (0, threading.get_ident())
-
-    @property
-    def _compiler(self) -> GraphCompiler:
-        return GraphCompiler(self._cuda_graphs, self._meter.compiling)
-
-    @property
-    def _params(self) -> Params:
-        assert self._settings.memory is not None
-        return Params(self._settings.memory, self._settings.raises)
-
     def _leave_cpu_for(self, device: torch.device) -> None:
         """A script may try its model on the CPU before it moves it. The job then starts anew."""
         has_moved = self._device.type == "cpu" and device.type not in ("cpu", "meta")
@@ -238,7 +206,7 @@ class Job:
             self._meter = CpuMeter() if device.type == "cpu" else self._device_meter(device)
             self._device = device
         store = ProfileFiles(self._settings, self._meter.overhead)
-        return Controller(self._meter, self._compiler, self._allocate, store, self._params)
+        return Controller(self._meter, self.compiler, self._allocate, store, self.params)
 
     def _allocate(self, problem: StepProblem) -> Allocation:
         with self._meter.planning():

@@ -9,6 +9,8 @@ region     grows one, over all that reads or makes its wide tensors
 layout     where in a tensor the rows lie
 axes       follows the rows through an operator
 respell    writes an operator in simpler ones, if the rows cannot be followed through it
+picking    that, for operators that pick by index
+products   that, for batched or padded matmuls
 stages     which of a region's results one loop can make together
 linearity  whether a loss's gradients may be made in the forward pass, and scaled later
 returned   logits that the graph returns, and the gradient that they rarely get

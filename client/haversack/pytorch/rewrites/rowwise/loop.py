@@ -42,7 +42,7 @@ class Input(NamedTuple):
 
 class Result(NamedTuple):
     kind: str
-    """Either "rows" or a total: "sum", "amax", "amin", or the "product" of two results of the body."""
+    """Either "rows" or a total: "sum", "amax", "amin", or the "product" of two matrices."""
     dtype: torch.dtype
     device: torch.device
 
