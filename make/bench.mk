@@ -40,7 +40,9 @@ bench-planner: setup
 bench-loss: setup $(DRY)/ready
 	$(DRY)/bin/python -m benchmarks.loss rivals dry
 	$(BIN)/python -m benchmarks.loss rivals cpu "Llama 3.2 1B"
+	$(DRY)/bin/python -m benchmarks.loss tiles
 	$(DRY)/bin/python -m benchmarks.loss batches
+	$(DRY)/bin/python -m benchmarks.loss contexts
 
 bench-memory: setup
 	$(BIN)/python -m benchmarks.memory

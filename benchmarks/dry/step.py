@@ -4,6 +4,7 @@ product's own check, which it is there to judge.
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -22,7 +23,6 @@ from torch.utils import _pytree, flop_counter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.dry import h100
-from haversack.pytorch.rewrites.rowwise.loop import Loop
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -68,8 +68,10 @@ def measure(function: Callable[[], Tensor]) -> Figures:
     def keep(lowering: Any, code: Any) -> Any:
         module, own = _with_fakes(load(lowering, code)), Figures()
         _add_generated(own, lowering)
-        module.call = functools.partial(_timed, module.call, own.seconds)
-        if not lowering.is_inference:  # Otherwise it is the body of a loop over chunks.
+        # The body of a loop over chunks is compiled for one length, and serves any.
+        length = lowering.example_inputs[0].node.hint if lowering.is_inference else None
+        module.call = functools.partial(_timed, module.call, own.seconds, length)
+        if not lowering.is_inference:
             halves.append((module, lowering.orig_gm.graph.find_nodes(op="placeholder")))
         return module
 
@@ -78,7 +80,6 @@ def measure(function: Callable[[], Tensor]) -> Figures:
         return mock.Mock(side_effect=_Compiled)
 
     torch.compiler.reset()
-    Loop.read.cache_clear()  # A body's time is estimated for the chunk that it is compiled for.
     with (
         mock.patch.object(GraphLowering, "_compile_to_module_lines", keep),
         contextlib.suppress(_Compiled),
@@ -88,9 +89,9 @@ def measure(function: Callable[[], Tensor]) -> Figures:
     return figures
 
 
-def _timed(call: Any, seconds: float, arguments: list[Any]) -> Any:
+def _timed(call: Any, seconds: float, length: int | None, arguments: list[Any]) -> Any:
     """Its generated kernels do not run, so the meter is told of them."""
-    _Meter.current.seconds += seconds
+    _Meter.current.seconds += seconds * (arguments[0] / length if length else 1)
     return call(arguments)
 
 
@@ -112,7 +113,16 @@ def _add_generated(figures: Figures, lowering: Any) -> None:
             with V.set_graph_handler(body.graph):
                 _add_generated(figures, body.graph)
         elif not node.is_extern() and not isinstance(node, scheduler.NopKernelSchedulerNode):
-            figures.add_kernel(0, node.get_read_write_buffers_sizes())
+            figures.add_kernel(0, _moved_bytes(node))
+
+
+def _moved_bytes(kernel: Any) -> int:
+    """A lookup in a table touches no more of it than the kernel has elements."""
+    sizes: Any = V.graph.sizevars
+    ranges = ([*node.get_ranges()[0], *node.get_ranges()[1]] for node in kernel.get_nodes())
+    most = max(sizes.optimization_hint(math.prod(each)) for each in ranges)
+    accesses = kernel.get_read_write_buffer_accesses(include_reads=True, include_writes=True)
+    return sum(min(n, most * V.graph.get_dtype(name).itemsize) for name, n in accesses.items())
 
 
 def _like(tensor: Tensor, device: Any) -> Tensor:
@@ -166,7 +176,8 @@ class _Meter(TorchDispatchMode):
         if not func.is_view and "empty" not in str(func):
             named = {name: value for name, value in (kwargs or {}).items() if name != "out"}
             written = args[0] if result is None and func._schema.is_mutable else result
-            moved = sum(t.numel() * t.element_size() for t in _tensors((args, named, written)))
+            read = (args[1:], result) if "pick" in str(func) else (args, named)  # A gather.
+            moved = sum(t.numel() * t.element_size() for t in _tensors((read, written)))
             self._figures.add_kernel(_flops(func, args, named, result), moved)
         return result
 

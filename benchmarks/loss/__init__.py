@@ -1,1 +1,1 @@
-"""A loss in chunks against PyTorch's own ways, on language models with large vocabularies."""
+"""Losses and MLPs in chunks, against other ways, on language models."""

@@ -30,15 +30,35 @@ def against_rivals(device: str, models: tuple[str, ...]) -> None:
     fill_in(Path("docs/peak-benchmarks.md"), {f"loss-{device}": table})
 
 
+@main.command(name="tiles")
+def against_tiles() -> None:
+    """Peaks and times beside MLPs that are tiled by hand."""
+    importlib.import_module("benchmarks.dry")
+    from benchmarks.loss import tiles
+
+    header = ["Rival", "Stock's peak", "Its peak, time", "Haversack at that peak", "How"]
+    click.echo(table := markdown(header, list(tiles.rows())))
+    fill_in(Path("docs/peak-benchmarks.md"), {"tiles": table})
+
+
 @main.command(name="batches")
 def largest_batches() -> None:
     """The largest batch that fits 80 GB."""
-    importlib.import_module("benchmarks.dry")
-    from benchmarks.loss.batches import JOBS, WAYS, largest
+    from benchmarks.loss import capacity
 
-    rows = [[name, *(largest(name, way) for way in WAYS)] for name in JOBS]
-    click.echo(table := markdown(["Sequences of 2,048 tokens", *WAYS], rows))
+    rows = [[name, *capacity.largest_batches(job)] for name, job in capacity.BATCHES.items()]
+    click.echo(table := markdown(["Sequences of 2,048 tokens", *capacity.WAYS], rows))
     fill_in(Path("README.md"), {"batches": table})
+
+
+@main.command(name="contexts")
+def long_contexts() -> None:
+    """One long sequence in 80 GB."""
+    from benchmarks.loss import capacity
+
+    rows = [capacity.long_context(*each) for each in capacity.CONTEXTS.items()]
+    click.echo(table := markdown(["Model", "Tokens", "Peak", "Recomputed", "How"], rows))
+    fill_in(Path("docs/peak-benchmarks.md"), {"contexts": table})
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from haversack.pytorch.compat import nodes, runtime
+from haversack.pytorch.compat import runtime
 from haversack.pytorch.compat.lowering import Lowerings
 from haversack.pytorch.compat.programs import Program
 
@@ -33,11 +33,11 @@ _SETTINGS |= {"allow_buffer_reuse": False}
 class CompiledBody:
     def __init__(
         self,
-        module: Callable[[], fx.GraphModule],
+        module: Callable[[list[Any]], fx.GraphModule],
         examples: Callable[..., list[Any]],
         sizes: Sequence[int],
     ) -> None:
-        """`examples` makes the arguments of a new `module` from `sizes`, which come first."""
+        """`examples` makes the arguments from `sizes`, which come first. `module` traces them."""
         self._module, self._shapes = module, ShapeEnv()
         self._mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._shapes)
         self._sizes = [self._symbol(size, f"size{n}") for n, size in enumerate(sizes)]
@@ -93,4 +93,4 @@ class CompiledBody:
             if not get_metrics_context().in_progress():
                 stack.enter_context(get_metrics_context())
                 stack.enter_context(chromium_event_timed("haversack"))
-            yield nodes.with_values(self._module(), self._inputs)
+            yield self._module(self._inputs)

@@ -112,9 +112,21 @@ def _holds_too_much_early(scheduler: Any, first: Any, second: Any) -> bool:
     overtaken = next((o for o in range(start, max(orders)) if o in calls and o not in orders), None)
     if overtaken is None:
         return False
-    early = (out for node in moved if node.min_order > overtaken for out in node.get_outputs())
-    held = (out for out in early if any(user.node not in moved for user in out.users))
-    return sum(_bytes(out.node) for out in held) > slack
+    early = [node for node in moved if node.min_order > overtaken]
+    made = (out for node in early for out in node.get_outputs())
+    held = sum(_bytes(out.node) for out in made if any(u.node not in moved for u in out.users))
+    return held - _freed_early(scheduler, early, moved, overtaken) > slack
+
+
+def _freed_early(scheduler: Any, early: list[Any], moved: set[Any], overtaken: int) -> int:
+    """Of the earlier results that these are the last to read, as in a gated MLP's gradients."""
+    names = {read.name for node in early for read in node.unmet_dependencies}
+    return sum(
+        _bytes(read.node)
+        for read in map(scheduler.name_to_buf.__getitem__, names)
+        if read.defining_op not in moved and read.defining_op.min_order < overtaken
+        if all(user.node in moved for user in read.users)
+    )
 
 
 def _pulled_forward(scheduler: Any, first: Any, second: Any, start: int) -> set[Any] | None:

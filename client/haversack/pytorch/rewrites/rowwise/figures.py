@@ -19,7 +19,6 @@ from haversack.pytorch.check.meter import Meter
 from haversack.pytorch.compat import nodes, runtime
 from haversack.pytorch.compat.partition import Joint
 from haversack.pytorch.compat.programs import Interpreted
-from haversack.pytorch.rewrites.rowwise import programs
 from haversack.pytorch.rewrites.rowwise.loop import IN_CHUNKS, WIDENED_BLOCKS, Loop, bounds
 from haversack_solver.peak.timeline import simulate
 
@@ -43,7 +42,7 @@ def _estimate(call: Call) -> Estimate:
 def _one_chunk(text: str, *sizes: int) -> Estimate:
     loop = Loop.read(text)
     with runtime.only(runtime.fake_mode()):
-        module = nodes.with_values(programs.read(loop.body), loop.examples(*sizes))
+        module = loop.traced(loop.examples(*sizes))
     description = describe(Joint.without_backward(module), [], Backend(loop.compiles))
     graph, prices = description.graph, Prices.on(description.device)
     outputs: Any = module.graph.output_node().args[0]

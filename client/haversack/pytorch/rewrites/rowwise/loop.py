@@ -17,7 +17,8 @@ import torch
 from torch import Tensor, fx
 
 from haversack.pytorch.analysis.probes import has_wide_matmul
-from haversack.pytorch.rewrites.rowwise import programs
+from haversack.pytorch.compat import nodes
+from haversack.pytorch.rewrites.rowwise import overwriting, programs
 
 if TYPE_CHECKING:
     from haversack.pytorch.compat.bodies import CompiledBody
@@ -88,6 +89,11 @@ class Loop:
             )
         return [length, *sizes, *tensors]
 
+    def traced(self, examples: Sequence[Any]) -> fx.GraphModule:
+        """A new copy of the body as it will run, with a value for each node."""
+        module = nodes.with_values(programs.read(self.body), examples)
+        return overwriting.pick_early(module) if self.compiles else module
+
     def allocate(self, rows: Any, sizes: Sequence[Any]) -> list[Tensor]:
         shapes = zip(self.results, self._shapes(*sizes)[len(self.inputs) :], strict=True)
         return [
@@ -102,7 +108,7 @@ class Loop:
         from haversack.pytorch.compat.bodies import CompiledBody  # It takes a second to import.
 
         if not (found := next((each for each in self._compiled if each.serves(sizes)), None)):
-            found = CompiledBody(functools.partial(programs.read, self.body), self.examples, sizes)
+            found = CompiledBody(self.traced, self.examples, sizes)
             self._compiled.append(found)
         return found
 
