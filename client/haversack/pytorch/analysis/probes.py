@@ -22,7 +22,7 @@ MOST_FLOPS = 5 * 10**10
 """About a second. Larger kernels are estimated."""
 MOST_BFLOAT16_FLOPS = 4 * MOST_FLOPS
 """The same for a processor that has instructions for that type."""
-_SIDE = 1024
+_SIDE, _SMALL_SIDE = 1024, 64
 
 
 class _Layout(NamedTuple):
@@ -35,13 +35,29 @@ class _Layout(NamedTuple):
         tensor.untyped_storage().fill_(0)  # type: ignore[attr-defined]
         return tensor
 
+    def shrunk(self) -> _Layout:
+        """With its order in memory, its broadcasts, and a gap wherever it has one."""
+        shape, strides = [min(size, _SMALL_SIDE) for size in self.shape], [0] * len(self.shape)
+        dense = step = 1
+        for axis in sorted(range(len(shape)), key=lambda n: (self.strides[n], self.shape[n])):
+            if self.strides[axis]:
+                strides[axis] = step * (1 + (self.strides[axis] > dense))
+                dense, step = self.strides[axis] * self.shape[axis], strides[axis] * shape[axis]
+        return _Layout(tuple(shape), tuple(strides), self.dtype)
+
 
 def measured(call: Call) -> int:
     """For an operator that takes no indices."""
     arguments = {name: _frozen(value) for name, value in call.arguments.items()}
     if "dropout_p" in arguments:
         arguments["dropout_p"] = 0.0  # The job's generator must not move.
-    return _measure(call.operator, tuple(arguments.items()), torch.get_num_threads())
+    threads = torch.get_num_threads()
+    # A trial at full size would itself hold all of the logits that the job is to do without.
+    if call.is_matmul and call.result.element_size() >= 4:
+        small = {n: v.shrunk() if isinstance(v, _Layout) else v for n, v in arguments.items()}
+        if not _measure(call.operator, tuple(small.items()), threads):
+            return 0
+    return _measure(call.operator, tuple(arguments.items()), threads)
 
 
 def matmul_accumulates_apart(dtype: torch.dtype) -> bool:
