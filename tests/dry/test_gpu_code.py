@@ -61,7 +61,7 @@ def test_stocks_code_where_it_fits_and_the_limit_where_it_does_not(build):
     assert plan.peak_bytes == pytest.approx(stock.peak_bytes, rel=0.03)
 
     limit = stock.peak_bytes * 4 // 5
-    figures, _, plan = compiled(build, peak=limit, chunk_loss=False)
+    figures, _, plan = compiled(build, peak=limit, chunk=False)
     assert plan.fits
     assert 0.85 * limit <= figures.peak_bytes <= limit
     assert plan.peak_bytes == pytest.approx(figures.peak_bytes, rel=0.03)

@@ -23,8 +23,13 @@ def first_request(graph: Graph, held: Inventory, target: int, params: Params) ->
     )
     free = max(target - held.live_bytes - held.state_bytes - held.gradient_bytes, 0)
     room = int(free * params.ample_share)
-    # Rounded down, so that it is the same in the next run's cache key.
-    return CompileRequest(CallMemory(0, 0, 1 << room.bit_length() >> 1), (), max(repeats, 1))
+    return CompileRequest(CallMemory(rounded(free, 3), 0, rounded(room, 1)), (), max(repeats, 1))
+
+
+def rounded(size: int, digits: int) -> int:
+    """Down to so many binary digits, so that it is the same in the next run's cache key."""
+    dropped = max(size.bit_length() - digits, 0)
+    return size >> dropped << dropped
 
 
 def leanest(graph: GraphProfile, size: Size) -> PlanOption:

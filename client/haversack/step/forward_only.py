@@ -8,18 +8,15 @@ from __future__ import annotations
 
 from typing import Generic
 
+from haversack.step.first_step import rounded
 from haversack.step.interfaces import Compiler, GraphT
 from haversack.step.params import Params
 from haversack.step.profile import CallMemory, CompileRequest, GraphProfile, PlanOption, Size
 
-# Rooms are rounded down to this many binary digits, so that the next run finds them in its cache.
-_DIGITS = 4
-
 
 def request_for(room: int, sizes: tuple[int, ...], params: Params) -> CompileRequest:
-    room = int(room * params.forward_only_aim)
-    dropped = max(room.bit_length() - _DIGITS, 0)
-    return CompileRequest(CallMemory(max(room >> dropped << dropped, 1), 0, 0), sizes)
+    aim = rounded(int(room * params.forward_only_aim), 4)
+    return CompileRequest(CallMemory(max(aim, 1), 0, 0), sizes)
 
 
 class ForwardOnly(Generic[GraphT]):

@@ -54,7 +54,8 @@ class CompileRequest:
     """The values of its symbols. Empty for those that it was traced with."""
     repeats: int = 0
     """While the step is unknown: how many calls like it to expect. PyTorch's own plan is then used
-    if that many fit in `room.backward`, and otherwise the one with which they hold least.
+    if that many fit in `room.backward`, and otherwise the one with which they hold least. That
+    one makes no costly rewrite, if they fit in `room.forward` without.
     """
 
 

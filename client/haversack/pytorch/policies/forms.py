@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from haversack.pytorch.compat.partition import Joint
 from haversack.pytorch.rewrites.edits import REWRITES, Form
@@ -18,6 +18,16 @@ T = TypeVar("T")
 _WORTH_REWRITING = 20
 # How often a milder form may take the best one's place.
 _MOST_EASINGS = 3
+
+
+class Enough(NamedTuple):
+    """Peaks that are low enough to go without further choices: any, or those that are costly."""
+
+    for_any: int = 0
+    for_costly: int = 0
+
+
+NEVER_ENOUGH = Enough()
 
 
 class Forms(Generic[T]):
@@ -42,14 +52,21 @@ class Forms(Generic[T]):
         return next((each for each in forms if each is not None), self._whole)
 
     def offers(
-        self, settings: Settings, offer: Callable[[T], Offer[T]], limit: int, enough: int = 0
+        self,
+        settings: Settings,
+        offer: Callable[[T], Offer[T]],
+        limit: int,
+        enough: Enough = NEVER_ENOUGH,
     ) -> list[Offer[T]]:
-        """The best first. A `limit` of 0 seeks the lowest, or a peak of `enough`."""
+        """The best first. A `limit` of 0 seeks the lowest."""
         taken = [best := offer(self._whole)]
         origin, is_stalled = None, False
         for form, name, choice in self._all(settings, lambda: ranked(taken, limit)[0].peak_bytes):
-            if best.peak_bytes <= enough or (is_stalled and best.peak_bytes <= limit):
+            if best.peak_bytes <= enough.for_any or (is_stalled and best.peak_bytes <= limit):
                 break
+            if choice.is_costly and best.peak_bytes <= enough.for_costly:
+                choice.is_refused = True
+                continue
             # The peak is elsewhere, so only a choice that changes something else can lower it.
             if (is_stalled and not choice.is_new) or (built := self._form(form, choice)) is None:
                 continue
@@ -95,7 +112,7 @@ class Forms(Generic[T]):
                 question = Question(self._joint, self._for_inductor, settings, least)
                 for choice in rewrite.choices(question):
                     yield (tried := {**form, rewrite.name: choice.value}), rewrite.name, choice
-                    form = form if choice.has_failed else tried
+                    form = form if choice.is_refused else tried
         except Exception as error:  # The graph can still be left as it is.
             self.failure = error
 
@@ -109,5 +126,5 @@ class Forms(Generic[T]):
             except Exception as error:
                 self.failure = error
         if choice:
-            choice.has_failed = self._built[key] is None
+            choice.is_refused = self._built[key] is None
         return self._built[key]

@@ -17,6 +17,7 @@ from haversack.pytorch.compat.compilation import Compilation, PendingCompile
 from haversack.pytorch.compat.partition import Partition
 from haversack.pytorch.policies import advice
 from haversack.pytorch.policies.candidates import Candidate, RewrittenGraph
+from haversack.pytorch.policies.forms import Enough
 from haversack.pytorch.policies.peak import PeakPolicy
 from haversack.recordings.forms import Offer
 from haversack.settings import Settings
@@ -96,7 +97,8 @@ class MemoryPolicy(PeakPolicy):
             held = self._held(*estimate)
             return others * held.saved + max(held.forward, held.backward)
 
-        is_ample = need((candidates, candidates.default_timeline)) <= self._request.room.backward
+        free, ample = self._request.room.forward, self._request.room.backward
+        is_ample = need((candidates, candidates.default_timeline)) <= ample
         # A graph that has the step to itself shares its room with none.
         if repeats > 1 or (others and not is_ample) or self._settings.record:
             self._offers(lambda form: self._add_frontier(form, need), 0)
@@ -104,10 +106,12 @@ class MemoryPolicy(PeakPolicy):
             return candidates.default, 0
         if not others:
             # Each further trial costs a compilation, for a plan that may serve only one step.
-            self._ample = self._request.room.backward
-            self._low_enough = int(self._ample / Params.ample_share)
+            self._low_enough = int(ample / Params.ample_share)
+            self._enough = Enough(ample, free)
             return self._best(candidates, 0), 0
-        form, leanest = min(self._frontier, key=need)
+        if mild := [e for e in self._frontier if not e[0].form.rewrites and need(e) <= free]:
+            self._enough = Enough(0, free)
+        form, leanest = min(mild or self._frontier, key=need)
         self._starts[form] = leanest.saved
         room = CallMemory(*(size + size // 50 for size in astuple(self._held(form, leanest))))
         return self._within(candidates, room)

@@ -16,6 +16,7 @@ from haversack.pytorch.compat.compilation import Compilation
 from haversack.pytorch.compat.partition import Partition
 from haversack.pytorch.policies import Choice, advice
 from haversack.pytorch.policies.candidates import Candidate, RewrittenGraph, applied
+from haversack.pytorch.policies.forms import NEVER_ENOUGH
 from haversack.pytorch.report import GraphReport, Outcome
 from haversack.pytorch.rewrites.edits import Form
 from haversack.recordings.forms import Offer, about_logits
@@ -58,8 +59,7 @@ class PeakPolicy:
         """The thousandths by which a plan held more than the model said, before any correction."""
         self._low_enough = 0
         """Where the lowest plan is sought: a peak below which its last percents do not matter."""
-        self._ample = 0
-        """There too: a peak below which nothing more is rewritten."""
+        self._enough = NEVER_ENOUGH
         self._has_bad_code = False
         self.saved: list[str] = []
         self.problem: GraphProblem | None = None
@@ -138,7 +138,7 @@ class PeakPolicy:
         """The best first. Ranks that must agree on a plan might not on a form."""
         if advice.must_agree(self._partition.joint):
             return [offer(self.candidates)]
-        return self.candidates.forms.offers(self._settings, offer, limit, self._ample)
+        return self.candidates.forms.offers(self._settings, offer, limit, self._enough)
 
     def _best(self, whole: RewrittenGraph, limit: int) -> Candidate:
         """PyTorch's own plan if it fits, else the cheapest that does, else the lowest."""

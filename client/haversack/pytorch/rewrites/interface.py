@@ -40,10 +40,12 @@ class Choice:
     """In built-in types, since it is kept with the compile cache."""
     is_new: bool
     """Whether it changes a part of the graph that the choice before it left alone."""
+    is_costly: bool = False
+    """Whether that part then takes noticeably longer."""
     milder: Callable[[Any], list[Any]] = lambda _: []
     """Gives, for a value, others that are each cheaper in one respect."""
-    has_failed: bool = False
-    """Set if it could not be applied, so that later choices do without what it added."""
+    is_refused: bool = False
+    """Set if it is not wanted or cannot be applied, so that later choices do without what it added."""
 
 
 @dataclass

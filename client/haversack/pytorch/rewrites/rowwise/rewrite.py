@@ -39,13 +39,13 @@ class RowWise(Rewrite):
             return
         found = _search(question)
         chunks: dict[Group, int] = {}
-        failed: set[Group] = set()
+        refused: set[Group] = set()
 
         def pieces() -> dict[Group, int]:
             return {
                 group: group.wide_bytes // chunks.get(group, 1)
                 for group in found.groups
-                if group not in failed and _next_count(group, chunks.get(group, 0))
+                if group not in refused and _next_count(group, chunks.get(group, 0))
                 if question.settings.chunk_loss or not group.is_loss
             }
 
@@ -58,9 +58,12 @@ class RowWise(Rewrite):
             further = [group for group, size in pieces().items() if 2 * size > widest]
             tried = chunks | {group: _next_count(group, chunks.get(group, 0)) for group in further}
             value = [(count, group.starts) for group, count in tried.items()]
-            yield (choice := Choice(value, len(tried) > len(chunks), _milder))
-            if choice.has_failed:
-                failed.update(tried.keys() - chunks.keys() or further)
+            new = [group for group in tried if group not in chunks]
+            # A loss usually makes its gradients at once. Any other part is computed twice.
+            costly = [group for group in new if not group.is_loss]
+            yield (choice := Choice(value, bool(new), bool(costly), _milder))
+            if choice.is_refused:
+                refused.update(costly or new or further)
             else:
                 chunks = tried
 
