@@ -57,6 +57,18 @@ def test_on_a_cpu_it_fills_its_limit_with_equal_losses(tmp_path, script, share):
     assert sorted(planned.of("loss")) == pytest.approx(sorted(plain.of("loss")), rel=tolerance)
 
 
+@slow
+def test_the_dpo_trainer_in_a_limit_that_it_needs_chunks_for(tmp_path):
+    limit = int(
+        0.8 * watched(tmp_path, "dpo.py", AMPLE_MIB, ["--memory=1GiB", "--no-chunk"], {}).peak
+    )
+    planned = watched(tmp_path, "dpo.py", limit / MIB, [f"--memory={limit}"], {})
+    print(limit, planned.of("allocated"), planned.log)
+    assert re.search("step settled: .* row-wise part", planned.log)
+    assert not planned.warnings
+    assert planned.peak <= limit
+
+
 @pytest.mark.parametrize(("script", "share"), SCRIPTS)
 def test_on_the_null_runtime_it_fills_its_device(tmp_path, script, share):
     limit = int(share * watched(tmp_path, script, AMPLE_MIB, (), {}).peak)

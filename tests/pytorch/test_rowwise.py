@@ -1,12 +1,30 @@
 """Any row-wise part that is cut into chunks gives the results and gradients of the whole one."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import haversack
+from haversack.pytorch.rewrites.edits import REWRITES
+from haversack.pytorch.rewrites.interface import Choice, Rewrite
+from haversack.pytorch.rewrites.rowwise.rewrite import RowWise
+from tests.cli.command import parsed, printed
 from tests.pytorch.losses import step
-from tests.pytorch.rowwise import LAYERS, LOSSES, NEAR_MISSES, Parts, batch, entropy, layer
-from tests.pytorch.steps import error
+from tests.pytorch.rowwise import (
+    BATCH,
+    LAYERS,
+    LENGTH,
+    LOSSES,
+    NEAR_MISSES,
+    WORDS,
+    Parts,
+    batch,
+    entropy,
+    in_float32,
+    layer,
+)
+from tests.pytorch.steps import BACKENDS, error
 
 pytestmark = pytest.mark.filterwarnings(
     "error::haversack.HaversackWarning",
@@ -36,14 +54,16 @@ def steps(model, backend, lengths, dynamic=False):
     return [each for length in lengths for each in step(model, run, batch(length))]
 
 
-def planned(function, backend="aot_eager", lengths=(131,), dynamic=False, **settings):
+def planned(
+    function, backend="aot_eager", lengths=(131,), dynamic=False, rounding=ROUNDING, **settings
+):
     model = Parts(function)
     with haversack.register(**{"peak": "min"} | settings) as registration:
         found = steps(model, backend, lengths, dynamic)
     if backend == "inductor" and function is not LAYERS["dropout"]:
         backend = "aot_eager"  # It is quicker.
     for ours, theirs in zip(found, steps(model, backend, lengths), strict=True):
-        assert ours.equal(theirs) or error(ours, theirs) < ROUNDING
+        assert ours.equal(theirs) or error(ours, theirs) < rounding
     [plan] = registration.plans
     return plan
 
@@ -90,6 +110,11 @@ def test_rows_that_depend_on_each_other(name, backend):
     assert plan.loss_chunks == (4 if is_total else 0)
 
 
+@pytest.mark.slow
+def test_the_float32_tensors_of_a_norm():
+    assert planned(layer(in_float32), rounding=1e-2).rewrites
+
+
 def both(m, h, y):
     return entropy(m.heads[0](h + LAYERS["gated"](m, h, y)), y)
 
@@ -114,3 +139,62 @@ def test_only_what_is_needed_and_allowed_is_cut(settings, expected):
 @pytest.mark.slow
 def test_a_layer_is_cut_although_losses_are_spared():
     assert planned(LAYERS["plain"], chunk_loss=False).rewrites
+
+
+def test_the_switch_is_true_or_false():
+    with pytest.raises(TypeError, match="chunk is True or False"):
+        haversack.register(peak="min", chunk="no")
+
+
+@pytest.mark.slow
+def test_a_recording_shows_the_choice(tmp_path):
+    plan = planned(LAYERS["gated"], record=tmp_path)
+    [file] = tmp_path.glob("*.json")
+    assert parsed("solve", file)["rewrites"] == [*plan.rewrites] != []
+    assert plan.rewrites[0] in printed("solve", file)
+    assert parsed("solve", file, "--peak=100%")["rewrites"] == []
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_graph_without_gradients_keeps_to_a_peak_in_bytes(backend, caplog):
+    model, inputs, limit = Parts(LOSSES["distillation"]), batch(), 2 * BATCH * LENGTH * WORDS * 4
+    with torch.no_grad(), haversack.register(peak=limit * 3 // 4) as registration:
+        found = torch.compile(model, backend=backend)(*inputs)
+    assert found == pytest.approx(model(*inputs).item(), rel=ROUNDING)
+    assert "without gradients, computes the loss in 4 chunks" in caplog.text
+    assert registration.graphs == []
+
+
+def test_gradients_that_are_switched_on_inside_a_call_without_them():
+    model, inputs = Parts(LOSSES["distillation"]), batch()
+    with torch.no_grad(), haversack.register(memory="1TB") as registration:
+        loss = torch.compile(torch.enable_grad()(model.forward), backend="aot_eager")(*inputs)
+    loss.backward()
+    assert model.heads[0].weight.grad.any()
+    assert registration.plans == []
+
+
+def test_a_new_rewrite_needs_only_its_line_in_the_list(monkeypatch):
+    class Mine(Rewrite):
+        """It cuts one MLP, which it knows by name."""
+
+        name = "mine"
+
+        def choices(self, question):
+            yield Choice("on", is_new=True)
+
+        def apply(self, edit, choice):
+            if choice:
+                edit.summary = replace(edit.summary, rewrites=("does something",))
+                RowWise().apply(edit, [(4, [("addmm_1", 0)])])
+                edit.notes[self.name] = "noted"
+
+        def wrap(self, compiled, graph_name, note):
+            seen.append(note)
+            return compiled
+
+    seen = []
+    for module in ("rewrites.edits", "policies.forms"):
+        monkeypatch.setattr(f"haversack.pytorch.{module}.REWRITES", (*REWRITES, Mine()))
+    assert planned(LAYERS["plain"], chunk=False).rewrites[0] == "does something"
+    assert seen == ["noted"]

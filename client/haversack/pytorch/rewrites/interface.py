@@ -45,7 +45,7 @@ class Choice:
     milder: Callable[[Any], list[Any]] = lambda _: []
     """Gives, for a value, others that are each cheaper in one respect."""
     is_refused: bool = False
-    """Set if it is not wanted or cannot be applied, so that later choices do without what it added."""
+    """Set if it is unwanted or cannot be applied. Later choices then do without what it added."""
 
 
 @dataclass
