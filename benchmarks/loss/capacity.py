@@ -33,7 +33,7 @@ def largest_batches(arguments: list[str]) -> list[int]:
 
 
 def long_context(model: str, tokens: int) -> list[str]:
-    """With LoRA on one sequence: what a step holds, and what it would need with only its loss cut."""
+    """With LoRA on one sequence."""
     done = _run([model, "--lora", "--length", tokens], "--memory=auto").checked()
     last = re.findall(r"haversack: graph .*recomputes (\d+%), (computes.*chunks)", done.log)[-1]
     return [model, f"{tokens:,}", size(done.peak), *last]

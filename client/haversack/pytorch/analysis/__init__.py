@@ -14,5 +14,6 @@ own_operators  the time and scratch memory of what a rewrite has added
 tiny_tensors   the tensors that are too small to be worth a choice
 corrections    a description, mended by what a real schedule held
 growth         how a plan's memory follows symbolic sizes
+at_risk        the inputs and results that a job might change between the passes
 cuts           what a choice of saved nodes keeps and recomputes
 """

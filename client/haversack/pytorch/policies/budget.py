@@ -11,6 +11,7 @@ from torch import fx
 
 from haversack.planning import Planner
 from haversack.pytorch.analysis import pins
+from haversack.pytorch.analysis.at_risk import AtRisk
 from haversack.pytorch.analysis.calls import Call
 from haversack.pytorch.analysis.cuts import (
     activation_bytes,
@@ -76,7 +77,7 @@ class BudgetPolicy:
         saved = joint.agreed(saved)
         self.saved = [node.name for node in saved]
         if budget < 1:
-            risky = buffers.AtRisk.of(joint, self._partition.default_cut).small
+            risky = AtRisk.of(joint, self._partition.default_cut).small
             risky -= {node.name for node in gradients_of_inputs(joint.graph)}
             self._buffers = buffers.exposed(joint, saved, risky)
         report = GraphReport(

@@ -10,6 +10,7 @@ import numpy as np
 from torch import fx
 
 from haversack.pytorch.analysis import tiny_tensors
+from haversack.pytorch.analysis.at_risk import AtRisk
 from haversack.pytorch.analysis.corrections import CheckedMemory
 from haversack.pytorch.analysis.description import Backend, Description, describe
 from haversack.pytorch.check.halves import check
@@ -17,7 +18,7 @@ from haversack.pytorch.compat import nodes
 from haversack.pytorch.compat.compilation import Compilation, Trial
 from haversack.pytorch.compat.partition import Choose, Joint, Partition
 from haversack.pytorch.policies.forms import Forms
-from haversack.pytorch.rewrites import buffers, edits
+from haversack.pytorch.rewrites import edits
 from haversack.pytorch.rewrites.interface import Edit
 from haversack_solver.columns import Column
 from haversack_solver.peak.problem import GraphProblem
@@ -203,7 +204,7 @@ def applied(
 def _edited(
     partition: Partition, compilation: Compilation, joint: Joint, choices: edits.Form
 ) -> Edit:
-    risky = buffers.AtRisk.of(partition.joint, partition.default_cut)
+    risky = AtRisk.of(partition.joint, partition.default_cut)
     return edits.edited(joint, choices, compilation.for_inductor, risky)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from torch import fx
 
 from haversack.errors import brief
+from haversack.pytorch.analysis.at_risk import AtRisk
 from haversack.pytorch.analysis.description import describe
 from haversack.pytorch.analysis.growth import Classes
 from haversack.pytorch.check.halves import check_forward
@@ -19,7 +20,6 @@ from haversack.pytorch.compat.partition import Joint
 from haversack.pytorch.policies.candidates import backend_of
 from haversack.pytorch.policies.forms import Forms
 from haversack.pytorch.rewrites import edits
-from haversack.pytorch.rewrites.buffers import AtRisk
 from haversack.pytorch.rewrites.interface import Edit
 from haversack.recordings.forms import Offer
 from haversack.settings import Settings

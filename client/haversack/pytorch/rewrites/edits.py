@@ -8,8 +8,9 @@ from typing import Any
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from haversack.pytorch.analysis.at_risk import AtRisk
 from haversack.pytorch.compat.partition import Joint
-from haversack.pytorch.rewrites.buffers import AtRisk, Buffers
+from haversack.pytorch.rewrites.buffers import Buffers
 from haversack.pytorch.rewrites.dropout import Dropout
 from haversack.pytorch.rewrites.interface import Compiled, Edit, Rewrite
 from haversack.pytorch.rewrites.masks import Masks

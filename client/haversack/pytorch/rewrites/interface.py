@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import fx
 
+from haversack.pytorch.analysis.at_risk import AtRisk
 from haversack.pytorch.compat.partition import Joint
 from haversack.recordings.forms import RewriteChoice
 from haversack.settings import Settings
-
-if TYPE_CHECKING:
-    from haversack.pytorch.rewrites.buffers import AtRisk
 
 Compiled = Callable[..., Any]
 
