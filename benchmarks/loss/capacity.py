@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.pages import size
+from haversack.sizes import parse_size
 from tests import nullgpu
 from tests.gpu import runs
 
@@ -53,7 +54,7 @@ def _estimate(arguments: list[str], batch: int) -> int:
     resident = re.search(r"of (\S+ \S+) \(.*of which (\S+ \S+) is held", done.log)
     assert found, done.log
     assert resident, done.log
-    lowest, limit, held = map(runs.parse_size, (found[1], *resident.groups()))
+    lowest, limit, held = map(parse_size, (found[1], *resident.groups()))
     return int(batch * (limit - held) // lowest)
 
 

@@ -178,7 +178,7 @@ def decomposed(node: fx.Node) -> fx.Graph:
 
     values = [source.meta["val"] for source in node.all_input_nodes]
     own = {key: rule for key, rule in decomposition_table.items() if key is node.target}
-    table = own | select_decomp_table()
+    table: Any = own | select_decomp_table()
     with cast(Any, tensors_in(values)[0]).fake_mode, enable_python_dispatcher(), torch.no_grad():
         traced: fx.GraphModule = make_fx(run, table)(*values)
     traced.graph.eliminate_dead_code()

@@ -16,7 +16,7 @@ import torch
 from torch import fx
 
 from haversack.pytorch.analysis import pins
-from haversack.pytorch.analysis.at_risk import forward_results
+from haversack.pytorch.analysis.at_risk import AtRisk, forward_results
 from haversack.pytorch.analysis.cuts import needed_by_backward
 from haversack.pytorch.compat import nodes
 from haversack.pytorch.compat.partition import Joint
