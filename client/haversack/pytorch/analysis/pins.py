@@ -43,7 +43,7 @@ def is_tagged_to_save(node: fx.Node) -> bool:
 
 
 def unrepeatable(joint: Joint, forward: Iterable[fx.Node]) -> list[fx.Node]:
-    overwritten = _overwritten_storages(joint)
+    overwritten = overwritten_storages(joint)
     return [
         node
         for node in forward
@@ -142,7 +142,7 @@ def _has_tag(call: Call, tag: torch.Tag) -> bool:
     return tag in getattr(call.operator, "tags", ())
 
 
-def _overwritten_storages(joint: Joint) -> set[int | None]:
+def overwritten_storages(joint: Joint) -> set[int | None]:
     """The graph is functional. Mutated inputs are written back at its end, or after it."""
     inputs = [node.all_input_nodes[0] for node in joint.forward if writes_input(node)]
     return set(map(nodes.storage_of, inputs + nodes.overwritten_afterwards(joint.graph))) - {None}

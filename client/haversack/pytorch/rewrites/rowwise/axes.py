@@ -186,7 +186,7 @@ def _cut(node: fx.Node) -> tuple[int, Shape, Size, Size]:
         raise UnsupportedError(node.name)
     start = 0 if given["start"] is None else exact(given["start"])
     start = exact(start + whole[axis]) if nodes.hint_of(start) < 0 else start
-    return axis, whole, start, part[axis]
+    return axis, whole, start if nodes.hint_of(start) > 0 else 0, part[axis]
 
 
 def _labels(node: fx.Node) -> Labels:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from operator import getitem
 from typing import Any
@@ -22,8 +23,6 @@ from haversack.pytorch.rewrites.rowwise.stages import Stages
 aten = torch.ops.aten
 
 _CONSTANTS = ("full", "scalar_tensor", "iota", "arange")
-# What a row outside a window adds to a total.
-_NEUTRAL = {"amax": float("-inf"), "amin": float("inf")}
 
 
 class Body:
@@ -72,10 +71,10 @@ class Body:
             own = Result("rows", value.dtype, value.device)
             return [self._inside(node, layout)], own, layout.one_row(shape)
         name = "sum" if name_of(node) == "mean" else name_of(node)
-        is_rounded = value.is_floating_point() and name not in _NEUTRAL
+        is_rounded = value.is_floating_point() and name not in ("amax", "amin")
         dtype = torch.promote_types(value.dtype, torch.float32) if is_rounded else value.dtype
         read = axes.before(node, layout)
-        parts = [self._masked(each, read[each], _NEUTRAL.get(name, 0)) for each in read]
+        parts = [self._masked(each, read[each], _neutral(name, dtype)) for each in read]
         if kind_of(node) is Kind.PRODUCT:
             self.products.add(node)
             pairs = zip(parts, read.items(), strict=True)
@@ -226,6 +225,17 @@ class Body:
 
     def _call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
         return self._graph.call_function(target, args, kwargs)
+
+
+def _neutral(total: str, dtype: torch.dtype) -> float:
+    """What a row outside a window adds to a total."""
+    if total not in ("amax", "amin"):
+        return 0
+    if dtype.is_floating_point:
+        return -math.inf if total == "amax" else math.inf
+    if dtype is torch.bool:
+        return total == "amin"
+    return torch.iinfo(dtype).min if total == "amax" else torch.iinfo(dtype).max
 
 
 def _is_constant(node: fx.Node) -> bool:

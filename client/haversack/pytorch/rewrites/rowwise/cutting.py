@@ -13,6 +13,7 @@ from torch import fx
 
 from haversack.pytorch.analysis.calls import Call
 from haversack.pytorch.analysis.own_operators import FORWARD_FLOPS
+from haversack.pytorch.analysis.pins import overwritten_storages
 from haversack.pytorch.compat import nodes
 from haversack.pytorch.rewrites.interface import UnsupportedError
 from haversack.pytorch.rewrites.rowwise import axes, respell, returned, rows
@@ -70,7 +71,8 @@ class Cutter:
         own = [node for node in stage.results if stage.is_backward or node not in gradients]
         builder.anchor = min([max(own).next, *(user for node in own for user in node.users)])
         given = () if stage.is_backward else _behind_returned(region)
-        body = Body(builder, stages, _reader(builder, factor), given)
+        outer = _later_reader(region) if stage.is_backward else _reader(builder, factor)
+        body = Body(builder, stages, outer, given)
         text = body.loop(stage.results, self.compiles).text
         count, sizes = region.rows.rows, [*body.symbols]
         arguments = text, chunks, builder.size(count), [*map(builder.size, sizes)], body.operands
@@ -101,9 +103,7 @@ def _with_early_gradients(region: Region, stages: Stages) -> tuple[list[Stage], 
     """One stage for a loss and its gradients, if these can be scaled by one number afterwards."""
     order = stages.in_order()
     gradients = [node for stage in order if stage.is_backward for node in stage.results]
-    # Without its loss scale, a gradient in float16 would underflow.
-    types = {each.dtype for node in region.members for each in nodes.tensors_in(node.meta["val"])}
-    if not (gradients and region.is_loss) or torch.float16 in types:
+    if not (gradients and region.is_loss):
         return order, None
     factor = sole_factor(region.builder.joint, gradients)
     early = stages.in_order(constant=factor) if factor else []
@@ -134,6 +134,26 @@ def _reader(builder: Builder, factor: fx.Node | None) -> Callable[[fx.Node], fx.
             raise UnsupportedError(node.name)
         args, kwargs = fx.map_arg((node.args, node.kwargs), outer)
         return builder.call(node.target, *args, **kwargs)
+
+    return outer
+
+
+def _later_reader(region: Region) -> Callable[[fx.Node], fx.Node]:
+    """For a loop of the backward pass, by when the graph may have overwritten some inputs."""
+    builder = region.builder
+    overwritten = overwritten_storages(builder.joint)
+    # A maximum of the whole matmul might equal no element of a chunk's, which rounds otherwise.
+    if region.returned and any(name_of(node) == "eq" for node in region.members):
+        raise UnsupportedError("a gradient looks for the maximum")
+
+    @functools.cache
+    def outer(node: fx.Node) -> fx.Node:
+        if nodes.storage_of(node) not in overwritten:
+            return node
+        anchor, builder.anchor = builder.anchor, region.seed
+        builder.run_in_forward([copy := builder.call(aten.clone.default, node)])
+        builder.anchor = anchor
+        return copy
 
     return outer
 

@@ -9,11 +9,15 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import torch
 from torch import fx
 
+from haversack.pytorch.compat import nodes
 from haversack.pytorch.compat.partition import Joint
 from haversack.pytorch.rewrites.rowwise.axes import Kind, is_zero, kind_of, name_of, shape_of
 
+# In any other type a gradient would underflow or be cut off, without its loss scale.
+_SCALE_FREE = (torch.float64, torch.float32, torch.bfloat16)
 _IN_THE_FIRST = {
     *("convert_element_type", "_to_copy", "clone", "expand", "neg", "sum", "div", "slice"),
     *("gather", "select", "tanh_backward", "sigmoid_backward", "silu_backward", "gelu_backward"),
@@ -38,6 +42,8 @@ def sole_factor(joint: Joint, gradients: Iterable[fx.Node]) -> fx.Node | None:
         if len(pending) == 1 and shape_of(node) == ():
             factor = node
         if node.op == "placeholder" or not is_linear(node, joint.gradient_nodes):
+            break
+        if any(each.dtype not in _SCALE_FREE for each in nodes.tensors_in(node.meta["val"])):
             break
         pending.remove(node)
         pending.update(joint.gradient_nodes.intersection(node.all_input_nodes))

@@ -86,5 +86,6 @@ def _before_padding(node: fx.Node, dim: int) -> fx.Node | None:
     if name_of(node) == "cat" and len(given[0]) == 2 and is_zero(given[0][1]):
         return first_operand(node) if dims_of(node) == [dim] else None
     if name_of(node) == "constant_pad_nd" and dims_of(node) == [dim] and not any(given[1][::2]):
-        return first_operand(node) if all(map(is_zero, given[2:])) else None
+        is_crop = any(isinstance(amount, int) and amount < 0 for amount in given[1])
+        return first_operand(node) if all(map(is_zero, given[2:])) and not is_crop else None
     return None

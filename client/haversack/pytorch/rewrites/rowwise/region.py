@@ -137,5 +137,17 @@ class Region:
                     raise UnsupportedError(f"{node.name} reads {operand.name} across its rows")
             if nodes.has_unknown_size(node):
                 raise UnsupportedError(node.name)
+        if any(_needs_its_base(end) for end in self.ends if nodes.aliased_input(end)):
+            raise UnsupportedError("a part of a wide tensor is used as a view")
         if not self.is_loss and self.returned:
             raise UnsupportedError("a wide tensor is returned")
+
+
+def _needs_its_base(view: fx.Node) -> bool:
+    """Whether a copy would not do in its place, since its strides and offset are relied on."""
+    return any(
+        user.op == "output"
+        or "as_strided" in str(user.target)
+        or (nodes.aliased_input(user) is view and _needs_its_base(user))
+        for user in view.users
+    )

@@ -14,7 +14,14 @@ from haversack.pytorch.analysis.calls import Call
 from haversack.pytorch.compat import nodes
 from haversack.pytorch.rewrites.interface import UnsupportedError
 from haversack.pytorch.rewrites.rowwise import picking, products
-from haversack.pytorch.rewrites.rowwise.axes import Kind, dims_of, first_operand, kind_of, name_of
+from haversack.pytorch.rewrites.rowwise.axes import (
+    Kind,
+    dims_of,
+    first_operand,
+    kind_of,
+    name_of,
+    shape_of,
+)
 from haversack.pytorch.rewrites.rowwise.builder import Builder, value_of
 from haversack.pytorch.rewrites.rowwise.layout import Layout
 
@@ -143,9 +150,10 @@ def _columns_first(builder: Builder, node: fx.Node, rows: Layout | None) -> fx.N
     """For a sum over the columns and only some of the rows, such as those of one sequence."""
     if rows is None or node.target not in (aten.sum.dim_IntList, aten.mean.dim):
         return None
-    if not (columns := [dim for dim in dims_of(node) if dim not in rows.axes]):
+    shape = shape_of(first_operand(node))
+    if not (columns := [dim for dim in dims_of(node) if dim not in rows.axes and shape[dim] != 1]):
         return None
-    if columns == dims_of(node) or not value_of(node).is_floating_point():
+    if rows.axes.isdisjoint(dims_of(node)) or not value_of(node).is_floating_point():
         return None
     dtype = torch.promote_types(value_of(node).dtype, torch.float32)
     part = builder.call(node.target, first_operand(node), columns, True, dtype=dtype)

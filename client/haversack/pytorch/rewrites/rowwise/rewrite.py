@@ -57,7 +57,7 @@ class RowWise(Rewrite):
                 return
             further = [group for group, size in pieces().items() if 2 * size > widest]
             tried = chunks | {group: _next_count(group, chunks.get(group, 0)) for group in further}
-            value = [(count, group.starts) for group, count in tried.items()]
+            value = [(count, [*group.starts]) for group, count in tried.items()]
             new = [group for group in tried if group not in chunks]
             # A loss usually makes its gradients at once. Any other part is computed twice.
             costly = [group for group in new if not group.is_loss]

@@ -1,6 +1,7 @@
 """Moves a tensor's rows to an axis of their own, the first, and back.
 
-Where a tensor has only a window of the rows, the others get zeros.
+Where a tensor has only a window of the rows, the others get ones, which are safe to divide by and
+to index with. What is made of those rows is left out.
 """
 
 from __future__ import annotations
@@ -33,14 +34,14 @@ def gathered(builder: Builder, tensor: fx.Node, read: Operand) -> fx.Node:
     if order != sorted(order):
         tensor = builder.permute(builder.reshape(tensor, factors), order)
     if layout.window:
-        return _among_zeros(builder, tensor, layout.window, layout.one_row(shape))
+        return _among(builder, tensor, layout.window, layout.one_row(shape), 1)
     return builder.reshape(tensor, [layout.rows, *layout.one_row(shape)])
 
 
 def selected(builder: Builder, window: Window, like: fx.Node) -> fx.Node:
     """A vector that is true in the rows of the window."""
     ones = builder.full([window.outer, window.length, window.inner], True, torch.bool, like)
-    return _among_zeros(builder, ones, window, ())
+    return _among(builder, ones, window, (), 0)
 
 
 def scattered(builder: Builder, rows: fx.Node, layout: Layout, old: fx.Node) -> fx.Node:
@@ -80,10 +81,10 @@ def _factors(shape: Shape, layout: Layout) -> tuple[list[Size], list[int]]:
     return factors, first + [axis for axis in range(len(factors)) if axis not in first]
 
 
-def _among_zeros(builder: Builder, tensor: fx.Node, window: Window, one_row: Shape) -> fx.Node:
+def _among(builder: Builder, tensor: fx.Node, window: Window, one_row: Shape, fill: int) -> fx.Node:
     part = builder.reshape(tensor, [window.outer, window.length, window.inner, *one_row])
-    zeros = builder.full([*window[:3], *one_row], 0, value_of(tensor).dtype, tensor)
-    whole = builder.call(aten.slice_scatter.default, zeros, part, *_bounds(builder, window))
+    others = builder.full([*window[:3], *one_row], fill, value_of(tensor).dtype, tensor)
+    whole = builder.call(aten.slice_scatter.default, others, part, *_bounds(builder, window))
     return builder.reshape(whole, [product(window[:3]), *one_row])
 
 

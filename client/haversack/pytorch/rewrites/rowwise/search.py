@@ -62,8 +62,9 @@ class Search:
         self._builder: Builder | None = None
         self._named: dict[str, fx.Node] = {}
         self._groups: dict[tuple[bool, int, int], Group] = {}
-        self._seen: defaultdict[int, set[fx.Node]] = defaultdict(set)
-        """By width: the members of regions that were found, and of tries that have failed."""
+        self._found: set[fx.Node] = set()
+        self._failed: defaultdict[int, set[fx.Node]] = defaultdict(set)
+        """The members of the regions that were found and, by width, of the tries that failed."""
 
     @property
     def groups(self) -> list[Group]:
@@ -87,16 +88,17 @@ class Search:
     def _try(self, builder: Builder, seed: fx.Node) -> None:
         name, seed = seed.name, products.make_plain(builder, seed) or seed
         for width in range(len(_WIDTHS)):
-            if seed in self._seen[width]:
+            if seed in self._found or seed in self._failed[width]:
                 continue
             region = _region(builder, seed, width)
             try:
                 wide_bytes = _checked(region.grow(_rows_of(builder.joint, seed)), self._fuses)
             except UnsupportedError:
-                self._seen[width].update(region.members)
+                self._failed[width].update(region.members)
                 continue
-            for each in range(len(_WIDTHS)):
-                self._seen[each].update(region.members)
+            if not self._found.isdisjoint(region.members):
+                continue
+            self._found.update(region.members)
             key = region.is_loss, nodes.hint_of(region.rows.rows), wide_bytes
             group = self._groups.setdefault(key, Group(*key))
             group.starts.append((name, width))
