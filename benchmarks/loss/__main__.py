@@ -46,7 +46,7 @@ def largest_batches() -> None:
     """The largest batch that fits 80 GB."""
     from benchmarks.loss import capacity
 
-    rows = [[name, *capacity.largest_batches(job)] for name, job in capacity.BATCHES.items()]
+    rows = [[name, *capacity.largest_batches(*job)] for name, job in capacity.BATCHES.items()]
     click.echo(table := markdown(["Sequences of 2,048 tokens", *capacity.WAYS], rows))
     fill_in(Path("README.md"), {"batches": table})
 

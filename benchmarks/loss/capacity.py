@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.pages import size
-from haversack.sizes import parse_size
 from tests import nullgpu
 from tests.gpu import runs
 
@@ -19,17 +18,21 @@ _OFFERED_MIB = 81_559 - nullgpu.CONTEXT_MIB  # An H100's.
 _EXPANDING = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 _MOST_BATCH = 400
 
-BATCHES = {"Llama 3.2 1B": ["Llama 3.2 1B"], "Llama 3.1 8B, LoRA": ["Llama 3.1 8B", "--lora"]}
+# Each with a batch at which Haversack's lowest plan should just fill the device.
+BATCHES = {
+    "Llama 3.2 1B": (["Llama 3.2 1B"], 340),
+    "Llama 3.1 8B, LoRA": (["Llama 3.1 8B", "--lora"], 110),
+}
 WAYS = ("Stock", "Checkpoints and a chunked loss", "Haversack")
 CONTEXTS = {"Llama 3.1 8B": 170_000, "Qwen2.5 7B": 200_000, "Pythia 6.9B": 150_000}
 
 
-def largest_batches(arguments: list[str]) -> list[int]:
-    """For each way. Haversack's is the first that runs, from just above an estimate downwards."""
+def largest_batches(arguments: list[str], first_try: int) -> list[int]:
+    """For each way. Haversack's is the first that runs, from `first_try` downwards."""
     stock, careful = (_until_it_fails([*arguments, *more]) for more in ([], ["--careful"]))
-    batch = _estimate(arguments, careful)
+    batch = first_try
     while _run([*arguments, "--batches", batch], "--memory=auto").status:
-        batch -= max(batch // 50, 1)
+        batch -= max(batch // 30, 1)
     return [stock, careful, batch]
 
 
@@ -47,20 +50,16 @@ def _until_it_fails(arguments: list[str]) -> int:
     return max(int(step["batch"]) for step in done.steps if step["step"])
 
 
-def _estimate(arguments: list[str], batch: int) -> int:
-    """From the lowest plan at a batch that is known to fit, which is the first step's."""
-    done = _run([*arguments, "--batches", batch, "--steps", 2], "--memory=auto").checked()
-    found = re.search(r"peak (\S+ \S+) for the lowest", done.log)
-    resident = re.search(r"of (\S+ \S+) \(.*of which (\S+ \S+) is held", done.log)
-    assert found, done.log
-    assert resident, done.log
-    lowest, limit, held = map(parse_size, (found[1], *resident.groups()))
-    return int(batch * (limit - held) // lowest)
-
-
 def _run(arguments: Iterable[object], *flags: str) -> Any:
     with tempfile.TemporaryDirectory() as cache:
         options = {"flags": flags, "env": {} if flags else _EXPANDING}
         done = runs.run(cache, _OFFERED_MIB, JOB, *arguments, **options)
-    print(*arguments, *flags, done.status, done.steps[-1:], *re.findall("haversack: .*", done.log))
+    print(
+        *arguments,
+        *flags,
+        done.status,
+        done.steps[-1:],
+        *re.findall("haversack: .*", done.log),
+        flush=True,
+    )
     return done

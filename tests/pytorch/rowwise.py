@@ -59,11 +59,11 @@ def adapted(m, x):
     return m.down(inner) + m.inner_high(m.inner_low(inner))
 
 
-def in_float32(m, x):
+def in_float32(m, h, y):
     """A norm's inner tensors are wider only in their type."""
-    wide = x.bfloat16().float()
+    wide = h.bfloat16().repeat(1, 1, 8).cumsum(1).float()
     normed = wide * wide.square().mean(-1, keepdim=True).add(1e-3).rsqrt()
-    return normed.bfloat16().to(x.dtype)
+    return normed.bfloat16().cumsum(1)[:, -1].float().square().mean()
 
 
 LAYERS = {

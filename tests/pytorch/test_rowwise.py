@@ -112,7 +112,7 @@ def test_rows_that_depend_on_each_other(name, backend):
 
 @pytest.mark.slow
 def test_the_float32_tensors_of_a_norm():
-    assert planned(layer(in_float32), rounding=1e-2).rewrites
+    assert planned(in_float32, rounding=1e-2).rewrites
 
 
 def both(m, h, y):
