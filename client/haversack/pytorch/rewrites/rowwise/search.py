@@ -21,6 +21,8 @@ from haversack.pytorch.rewrites.rowwise.stages import Stages
 
 # A region begins at a seed: a result that is at least this many times as large as its source.
 _WIDENING = 2
+# Casts and masks are everywhere, and small ones are not worth a search and a compilation.
+_LEAST_ELEMENTWISE_BYTES = 128 << 10
 # Which tensors are wide beside a seed, in the order in which these are tried.
 _WIDTHS: tuple[Callable[[fx.Node, fx.Node], bool], ...] = (
     lambda node, seed: 2 * elements(node) >= elements(seed),  # The halves of a gated MLP are.
@@ -128,6 +130,8 @@ def seeds(joint: Joint, fuses: bool) -> list[fx.Node]:
         if 2 * bytes_of(node) < _WIDENING * sum(map(bytes_of, operands)) or len(shape_of(node)) < 2:
             return None
         if kind_of(node) is not Kind.ELEMENTWISE or nodes.aliased_input(node):
+            return None
+        if bytes_of(node) < _LEAST_ELEMENTWISE_BYTES:
             return None
         is_cast = len(operands) == 1 and elements(operands[0]) == elements(node)
         is_pairwise = node in forward and len(operands) > 1
