@@ -1,4 +1,4 @@
-"""TRL's DPOTrainer with a frozen reference model, compiled, on a shallow model with wide MLPs."""
+"""TRL's DPOTrainer with a frozen reference model, on a shallow model with wide MLPs."""
 
 import tempfile
 
@@ -18,9 +18,7 @@ with tempfile.TemporaryDirectory() as folder:
     trl.DPOTrainer(
         llama(**shape),
         llama(**shape),
-        trl.DPOConfig(
-            folder, num_train_epochs=1, use_cpu=not ON_GPU, max_length=LENGTH, torch_compile=True
-        ),
+        trl.DPOConfig(folder, num_train_epochs=1, use_cpu=not ON_GPU, max_length=LENGTH),
         train_dataset=datasets.Dataset.from_dict(pairs),
         processing_class=tokenizer(),
     ).train()

@@ -156,3 +156,14 @@ def with_values(tensors: list[Tensor], values: list[Tensor]) -> Iterator[None]:
         for tensor, value in zip(tensors, earlier, strict=True):
             tensor.data = value
         torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
+
+
+def tracing_through_checkpoints() -> AbstractContextManager[Any]:
+    """Dynamo otherwise leaves a checkpoint uncompiled if it sets a global, as `transformers` does.
+
+    Such an effect then happens once, as it would without the checkpoint.
+    """
+    patch: AbstractContextManager[Any] = torch._dynamo.config.patch(
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True
+    )
+    return patch

@@ -35,7 +35,8 @@ class WholeModels:
             self._has_run.add(model)
             log(f"compiling {entry.name}")
         try:
-            return self._compiled(model, args, kwargs)
+            with modules.tracing_through_checkpoints():
+                return self._compiled(model, args, kwargs)
         except modules.CompileError as error:
             cause = brief(getattr(error, "inner_exception", error))
         warn(f"{entry.name} could not be compiled, and goes on with its blocks: {cause}")
