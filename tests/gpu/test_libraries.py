@@ -62,10 +62,10 @@ def test_the_dpo_trainer_in_a_limit_that_it_needs_chunks_for(tmp_path):
     whole = watched(tmp_path, "dpo.py", AMPLE_MIB, ["--memory=1GiB", "--compile", "--no-chunk"], {})
     limit = whole.peak * 95 // 100
     planned = watched(tmp_path, "dpo.py", limit / MIB, [f"--memory={limit}", "--compile"], {})
-    print(limit, planned.of("allocated"), planned.log)
     assert re.search("step settled: .* row-wise part", planned.log)
     assert not planned.warnings
     assert planned.peak <= limit
+    assert len(planned.steps) > 8  # Dynamo's limit on compiling one function again.
 
 
 @pytest.mark.parametrize(("script", "share"), SCRIPTS)

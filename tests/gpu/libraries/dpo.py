@@ -7,7 +7,7 @@ import trl
 from models import LENGTH, ON_GPU, WIDTH, llama, tokenizer, tokens
 
 shape = {"num_hidden_layers": 2, "intermediate_size": 24 * WIDTH}
-texts = [" ".join(f"w{word}" for word in row) for row in tokens(96).tolist()]
+texts = [" ".join(f"w{word}" for word in row) for row in tokens(192).tolist()]
 half = len(texts[0].split()) // 2
 pairs = {"prompt": [], "chosen": [], "rejected": []}
 for first, second in zip(texts[::2], texts[1::2], strict=True):

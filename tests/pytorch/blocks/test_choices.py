@@ -260,6 +260,21 @@ def test_closing_gives_pytorch_its_own_calls_back():
     assert [vars(module) for module in model.modules()] == before
 
 
+def test_a_checkpointed_model_is_compiled_whole_and_once_though_hooks_pile_up(monkeypatch):
+    stock = torch.compile
+    monkeypatch.setattr(torch, "compile", functools.partial(stock, backend="aot_eager"))
+    config = transformers.LlamaConfig(num_hidden_layers=2, use_cache=False, **SMALL)
+    model, tokens = transformers.LlamaForCausalLM(config), torch.randint(20, (2, 8))
+
+    def loss():
+        model.gradient_checkpointing_enable()  # As TRL's trainers do in every step.
+        return model(tokens, labels=tokens).loss
+
+    with haversack.register(memory=AMPLE, compile=True) as registration:
+        train(model, loss, steps=3)
+    assert len(registration.graphs) == 1
+
+
 def test_a_model_that_cannot_be_compiled_goes_on_with_blocks(monkeypatch):
     def fail(*_, **__):
         raise RuntimeError("no compiler here")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from itertools import pairwise
 from typing import Any, TypeVar, cast
 
 import torch
@@ -167,3 +168,16 @@ def tracing_through_checkpoints() -> AbstractContextManager[Any]:
         skip_fwd_side_effects_in_bwd_under_checkpoint=True
     )
     return patch
+
+
+def drop_repeated_hooks(model: nn.Module) -> None:
+    """Of those that only call `requires_grad_`, one on a module does what any number do.
+
+    TRL's trainers add one in every step. Dynamo would compile the model again each time, and soon
+    give up and leave it uncompiled.
+    """
+    for hooks in (each._forward_hooks for each in model.modules() if len(each._forward_hooks) > 1):
+        codes = [(key, getattr(hook, "__code__", None)) for key, hook in hooks.items()]
+        for (_, earlier), (key, code) in pairwise(codes):
+            if code is not None and code is earlier and code.co_names == ("requires_grad_",):
+                del hooks[key]

@@ -28,6 +28,7 @@ class WholeModels:
         weight = next((each for each in model.parameters() if each.requires_grad), None)
         if weight is None:
             return _call(model, args, kwargs)
+        modules.drop_repeated_hooks(model)
         # After a graph break, a part of the model has already run when the rest fails to compile.
         state = State([] if model in self._has_run else list(model.modules()))
         ambient, given = Ambient(weight.device), arguments.copied((args, kwargs), lambda t: t)
