@@ -42,7 +42,10 @@ def train(steps=3, by_block=False, between=lambda step: None, **options):
 
 
 def tight():
-    """A limit that takes a fifth of the job's activations, whatever else this process holds."""
+    """A limit that takes a fifth of the job's activations, whatever else this process holds.
+
+    How much room that leaves depends on the process, so tests that compare to the bit cut nothing.
+    """
     with haversack.register(memory="1TB") as registration:
         train(2)
     return registration.step.measured_bytes - 3_000_000
@@ -64,11 +67,11 @@ def test_losing_the_server_midway_changes_no_plan_and_no_loss(
     start_server, by_block, monkeypatch, tmp_path
 ):
     limit, server, expected = tight(), start_server(), train(by_block=by_block)
-    with haversack.register(memory=limit) as alone:
+    with haversack.register(memory=limit, chunk=False) as alone:
         train(by_block=by_block)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "other"))
     with (
-        haversack.register(server.target, memory=limit) as served,
+        haversack.register(server.target, memory=limit, chunk=False) as served,
         pytest.warns(HaversackWarning, match="in-process instead"),
     ):
         losses = train(by_block=by_block, between=lambda step: step == 1 and server.kill())
@@ -81,7 +84,7 @@ def test_losing_the_server_midway_changes_no_plan_and_no_loss(
 @pytest.mark.parametrize("by_block", [False, True])
 def test_a_limit_that_binds_is_kept_by_recomputing(by_block):
     limit, expected = tight(), train(by_block=by_block)
-    with haversack.register(memory=limit) as registration:
+    with haversack.register(memory=limit, chunk=False) as registration:
         assert train(by_block=by_block) == expected
     step = registration.step
     assert (step.settled, step.fits, step.reserved_bytes) == (True, True, None)
@@ -126,7 +129,7 @@ def test_a_checkpoint_around_compiled_blocks_gets_the_same_plan_twice():
         return layers[-1](x)
 
     limit, expected = tight(), train(by_block=True, run=run)
-    with haversack.register(memory=limit):
+    with haversack.register(memory=limit, chunk=False):
         assert train(by_block=True, run=run) == expected
 
 
@@ -141,7 +144,7 @@ def corrections_made(monkeypatch, errors, steps):
 
     monkeypatch.setattr(candidates, "check", higher)
     monkeypatch.setattr(peak, "corrected", corrected)
-    with haversack.register(memory=limit):
+    with haversack.register(memory=limit, chunk=False):
         train(steps)
     return corrected.call_count
 
@@ -229,7 +232,7 @@ def test_a_fault_of_haversacks_own_leaves_the_job_on_its_first_plans(monkeypatch
     limit, expected = tight(), train()
     monkeypatch.setattr("haversack.step.assignment.Assignment.best", lambda *_, **__: 1 / 0)
     with (
-        haversack.register(memory=limit),
+        haversack.register(memory=limit, chunk=False),
         pytest.warns(HaversackWarning, match="no longer enforced"),
     ):
         assert train() == expected
