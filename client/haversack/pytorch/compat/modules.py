@@ -179,5 +179,5 @@ def drop_repeated_hooks(model: nn.Module) -> None:
     for hooks in (each._forward_hooks for each in model.modules() if len(each._forward_hooks) > 1):
         codes = [(key, getattr(hook, "__code__", None)) for key, hook in hooks.items()]
         for (_, earlier), (key, code) in pairwise(codes):
-            if code is not None and code is earlier and code.co_names == ("requires_grad_",):
+            if code is earlier and getattr(code, "co_names", None) == ("requires_grad_",):
                 del hooks[key]

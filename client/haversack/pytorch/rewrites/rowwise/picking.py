@@ -16,6 +16,7 @@ from haversack.pytorch.rewrites.rowwise.axes import (
     kind_of,
     name_of,
     shape_of,
+    tensor_operands,
 )
 from haversack.pytorch.rewrites.rowwise.builder import Builder, value_of
 
@@ -30,6 +31,8 @@ def respelled(builder: Builder, node: fx.Node) -> fx.Node | None:
         return _diagonal(builder, node)
     if name in ("gather", "scatter", "scatter_add"):
         return _by_mask(builder, node)
+    if name == "slice_scatter" and shape_of(node) == shape_of(part := tensor_operands(node)[-1]):
+        return builder.contiguous(part)  # The gradient of `x[:]`, if its size is symbolic.
     return _among_zeros(builder, node) if name == "select_scatter" else None
 
 

@@ -177,7 +177,8 @@ def _checked(region: Region, fuses: bool) -> int:
     wide = (n for n in region.members if region.is_wide(n) and not nodes.aliased_input(n))
     sizes = sorted((bytes_of(node) for node in wide if _is_stored(node, fuses)), reverse=True)
     ends = (node for node in region.ends if (node in gradients) == (region.seed in gradients))
-    leaving = sum(bytes_of(node) for node in ends if not region.members[node].is_total)
+    rows = (node for node in ends if not region.members[node].is_total)
+    leaving = sum(bytes_of(node) for node in rows if not region.is_thin(node))
     if not sizes or _WIDENING * leaving > sizes[0]:
         raise UnsupportedError("as much leaves it as it holds")
     most = _MOST_LOOPS_OF_A_LOSS if region.is_loss else _MOST_LOOPS
