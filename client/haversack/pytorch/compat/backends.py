@@ -18,13 +18,11 @@ import sympy
 import torch
 import torch._inductor.config
 from torch import Tensor, fx
-from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.utils import chromium_event_timed, get_metrics_context, preserve_rng_state
 from torch._functorch import config
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
 
 from haversack.errors import warn
-from haversack.pytorch.compat import nodes, patches
+from haversack.pytorch.compat import nodes, patches, runtime
 from haversack.pytorch.compat.compilation import PendingCompile
 from haversack.pytorch.compat.partition import Solver
 from haversack.pytorch.compat.patching import holding, replaced
@@ -172,15 +170,10 @@ class DynamoGraph:
     def _as_in_dynamo(self) -> Iterator[None]:
         shapes = self._fake_mode.shape_env
         with ExitStack() as stack:
-            stack.enter_context(compile_lock)
             stack.enter_context(compile_context(CompileContext(self._compile_id)))
             stack.enter_context(tracing(TracingContext(self._fake_mode)))
-            stack.enter_context(preserve_rng_state())
+            stack.enter_context(runtime.as_a_compilation())
             stack.enter_context(replaced(shapes, "frozen", False))
-            if not get_metrics_context().in_progress():
-                stack.enter_context(get_metrics_context())
-                # Outside an event, loading from the compile cache fails, and counts as a miss.
-                stack.enter_context(chromium_event_timed("haversack"))
             yield
 
 

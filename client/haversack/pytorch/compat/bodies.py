@@ -11,9 +11,7 @@ import sympy
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import LocalSource
-from torch._dynamo.utils import chromium_event_timed, get_metrics_context, preserve_rng_state
 from torch._guards import TracingContext, tracing
 from torch._inductor import compile_fx, config
 from torch._inductor.virtualized import V
@@ -83,14 +81,10 @@ class CompiledBody:
     @contextmanager
     def _compiling(self) -> Iterator[fx.GraphModule]:
         with ExitStack() as stack:
-            stack.enter_context(compile_lock)
             stack.enter_context(runtime.only(enable_python_dispatcher()))
-            stack.enter_context(preserve_rng_state())
+            stack.enter_context(runtime.as_a_compilation())
             stack.enter_context(tracing(TracingContext(self._mode)))
             stack.enter_context(V.set_fake_mode(self._mode))
             stack.enter_context(config.patch(_SETTINGS))
             stack.enter_context(torch._C._DisableAutocast())
-            if not get_metrics_context().in_progress():
-                stack.enter_context(get_metrics_context())
-                stack.enter_context(chromium_event_timed("haversack"))
             yield self._module(self._inputs)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.utils import chromium_event_timed, get_metrics_context, preserve_rng_state
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake, unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -49,6 +51,19 @@ def fake_mode() -> FakeTensorMode:
 @contextmanager
 def only(mode: AbstractContextManager[Any]) -> Iterator[None]:
     with unset_fake_temporarily(), _disable_current_modes(), mode, torch.no_grad():
+        yield
+
+
+@contextmanager
+def as_a_compilation() -> Iterator[None]:
+    """What Dynamo sets up around a back end, for a compilation that it has not begun."""
+    with ExitStack() as stack:
+        stack.enter_context(compile_lock)
+        stack.enter_context(preserve_rng_state())
+        if not get_metrics_context().in_progress():
+            stack.enter_context(get_metrics_context())
+            # Outside an event, loading from the compile cache fails, and counts as a miss.
+            stack.enter_context(chromium_event_timed("haversack"))
         yield
 
 

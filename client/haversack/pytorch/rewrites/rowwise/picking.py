@@ -96,7 +96,8 @@ def _by_mask(builder: Builder, node: fx.Node) -> fx.Node | None:
         return None
     if node.kwargs or any(shape_of(v) != shape_of(index) for v in values if isinstance(v, fx.Node)):
         return None
-    mask, dtype = builder.call(aten.eq.Tensor, _counter(builder, source, dim), index), _dtype(node)
+    mask = builder.call(aten.eq.Tensor, _counter(builder, source, dim), index)
+    dtype = value_of(node).dtype
     zero = builder.full([], 0, dtype, node)
     if name_of(node) == "gather":
         picked = builder.call(aten.where.self, mask, source, zero)
@@ -127,7 +128,3 @@ def _counter(builder: Builder, like: fx.Node, dim: int) -> fx.Node:
     options = {"dtype": torch.int64, "device": value_of(like).device, "requires_grad": False}
     count = builder.call(prims.iota.default, builder.size(shape[dim]), start=0, step=1, **options)
     return builder.reshape(count, [size if axis == dim else 1 for axis, size in enumerate(shape)])
-
-
-def _dtype(node: fx.Node) -> torch.dtype:
-    return value_of(node).dtype
