@@ -9,7 +9,7 @@ import os
 import time
 
 from haversack import local, resources, warm_up
-from haversack.errors import warn
+from haversack.errors import OffloadingUnknown, warn
 from haversack.remote.connection import Connection, resolve_timeout
 from haversack.remote.credentials import TLS, Token
 from haversack.step.report import StepReport
@@ -79,6 +79,7 @@ class Planner:
         if self._connection is None or time.monotonic() < self._paused_until:
             return
         figures = {"limit_bytes": step.limit_bytes, "measured_bytes": step.measured_bytes}
+        figures |= {"offloaded_bytes": step.offloaded_bytes}
         request = pb.ReportStepRequest(recomputed_share=step.recomputed_share, **figures)
         with contextlib.suppress(Error):
             self._connection.call(REPORT_STEP, request.SerializeToString(), _TELLING_SECONDS)
@@ -93,12 +94,13 @@ class Planner:
             try:
                 plan = self._connection.ask(rpc, problem, self._timeout, self._revision)
             except Error as error:
-                if isinstance(error, InvalidProblem) or not self._falls_back:
+                may_fall_back = self._falls_back or isinstance(error, OffloadingUnknown)
+                if isinstance(error, InvalidProblem) or not may_fall_back:
                     raise
                 self._remember(error)
             else:
                 self._pause = _FIRST_PAUSE
-                self._warned.clear()
+                self._warned = {k: v for k, v in self._warned.items() if k is OffloadingUnknown}
                 return plan, self._connection.target
             finally:
                 # Connecting takes a millisecond. A job should not train with gRPC's threads in it.
@@ -108,9 +110,9 @@ class Planner:
         return local.solve_in_process(rpc, problem, self._memory_limit), IN_PROCESS
 
     def _remember(self, error: Error) -> None:
-        # A limit concerns one problem. Any other failure would strike the next graph too.
+        # These concern one problem. Any other failure would strike the next graph too.
         now = time.monotonic()
-        if not isinstance(error, LimitExceeded) and now >= self._paused_until:
+        if not isinstance(error, LimitExceeded | OffloadingUnknown) and now >= self._paused_until:
             self._paused_until = now + self._pause
             self._pause *= 2
         # setdefault is atomic, so one thread warns without a lock that a fork could leave held.

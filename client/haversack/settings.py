@@ -12,7 +12,7 @@ from haversack.peak import Peak
 from haversack.planning import Planner
 from haversack.release import release
 from haversack.remote.credentials import TLS, Token
-from haversack.step.limit import Memory
+from haversack.step.limit import Memory, Offload
 from haversack_solver import REVISION
 from haversack_solver.knapsack.problem import Problem
 
@@ -35,6 +35,7 @@ class Settings:
     compile: bool = False
     keep_checkpoints: bool = False
     chunk: bool = True
+    offload: Offload = field(default_factory=Offload)
 
     @classmethod
     def of(
@@ -43,6 +44,7 @@ class Settings:
         budget: object = None,
         peak: object = None,
         memory: object = None,
+        offload: object = "auto",
         record: str | os.PathLike[str] | None = None,
         **others: Any,
     ) -> Settings:
@@ -61,6 +63,8 @@ class Settings:
                 raise TypeError(f"{name} is True or False, not {value!r}")
         if memory is None and others.get("compile"):
             raise ValueError("compile=True needs a limit for the whole step, like memory='auto'")
+        if (host := Offload.parse(offload)).size and memory is None and peak is None:
+            raise ValueError("a size to offload needs a limit on the device, like memory='auto'")
         Problem.of([], [], 0, effort=others.get("effort"))
         return cls(
             None if budget is None else _checked_budget(budget),
@@ -68,6 +72,7 @@ class Settings:
             None if memory is None else Memory.parse(memory),
             # The job may change its directory before it compiles.
             record=None if record is None else Path(record).expanduser().absolute(),
+            offload=host,
             **others,
         )
 
@@ -94,6 +99,8 @@ class Settings:
             key += ", memory"  # Each compilation adds the room that it is for.
         if self.keep_checkpoints:
             key += ", keep checkpoints"
+        if self.offload.size is not None:
+            key += f", offload {self.offload.size}"
         if not self.chunk:
             key += ", no chunks"
         if not self.chunk_loss:

@@ -205,6 +205,12 @@ def jobs() -> list[Panel]:
             "percentunit",
             median_and_highest("recomputed_ratio"),
         ),
+        lines(
+            "Offloaded",
+            "The host memory that a settled rank's activations take, of the ranks that offload.",
+            "bytes",
+            median_and_highest("offloaded_bytes"),
+        ),
     ]
 
 

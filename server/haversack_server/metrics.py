@@ -119,6 +119,9 @@ class Metrics:
             self._histogram("job_used_ratio", "Their peaks over their limits.", _USED),
             self._histogram("job_recomputed_ratio", "The flops that they repeat.", _SHARES),
         )
+        self._offloaded = self._histogram(
+            "job_offloaded_bytes", "What those that offload keep on the host.", _BYTES
+        )
         self._jobs_over = self._counter("jobs_over_limit", "Settled jobs that exceed their limit.")
 
     def watch_lane(self, name: str, lane: Lane) -> Callable[[float], None]:
@@ -139,7 +142,11 @@ class Metrics:
         if answer.unproven:
             self._unproven[answer.stats.method].inc()
 
-    def settled(self, limit_bytes: int, measured_bytes: int, recomputed_share: float) -> None:
+    def settled(
+        self, limit_bytes: int, measured_bytes: int, recomputed_share: float, offloaded_bytes: int
+    ) -> None:
+        if offloaded_bytes:
+            self._offloaded.observe(offloaded_bytes)
         figures = limit_bytes, measured_bytes, measured_bytes / limit_bytes, recomputed_share
         for histogram, figure in zip(self._jobs, figures, strict=True):
             histogram.observe(figure)

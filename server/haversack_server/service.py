@@ -136,7 +136,9 @@ class Service:
         step = wire.parse_request(pb.ReportStepRequest, data)
         if not (step.limit_bytes and 0 <= step.recomputed_share <= 1):
             raise InvalidProblem("limit_bytes must be above 0, and recomputed_share from 0 to 1")
-        self._metrics.settled(step.limit_bytes, step.measured_bytes, step.recomputed_share)
+        self._metrics.settled(
+            step.limit_bytes, step.measured_bytes, step.recomputed_share, step.offloaded_bytes
+        )
         return b"", {"limit_bytes": step.limit_bytes, "measured_bytes": step.measured_bytes}
 
     async def _read(

@@ -23,3 +23,20 @@ def step_columns(seed, graphs, calls_each):
         "forward_moments": [2 * call for call in range(len(calls))],
         "backward_moments": [moments - 2 - 2 * call for call in range(len(calls))],
     }
+
+
+def offloading_columns(seed, calls):
+    """One graph with two ready options, each of which may also offload what it saves."""
+    rng, step = random.Random(f"host {seed}"), step_columns(seed, 1, calls)
+    for name in ("forward_bytes", "saved_bytes", "backward_bytes", "costs"):
+        step[name] = step[name][::2] * 2
+    away = [0, 0, *(size + 20_000 for size in step["saved_bytes"][2:])]
+    step["costs"][2:] = [cost + rng.randrange(1, 400) for cost in step["costs"][2:]]
+    room = max(step["backward_bytes"][0], step["forward_bytes"][0]) + rng.randrange(150_000)
+    return step | {
+        "rooms": [room - 20_000 * min(m, 4 * calls - 1 - m) // 2 for m in range(4 * calls)],
+        "ready": [1] * 4,
+        "offloaded_bytes": away,
+        "host_bytes": away,
+        "host_limit_bytes": rng.randrange(60_000 * calls),
+    }

@@ -10,16 +10,18 @@ from haversack_solver.stats import Stats
 from haversack_solver.step.allocate import solve
 from haversack_solver.step.problem import Allocation, StepProblem, check
 from haversack_solver.workspace import Workspace
-from tests.solver.steps import step_columns
+from tests.solver.steps import offloading_columns, step_columns
 
 
 def fits(step, choice):
     def held(call, option, moment):
         start, end = step["forward_moments"][call], step["backward_moments"][call]
         name = "forward" if moment == start else "backward" if moment == end else "saved"
-        return step[f"{name}_bytes"][option] * (start <= moment <= end)
+        away = step.get("offloaded_bytes", [0] * 99)[option] * (start + 2 < moment < end - 2)
+        return step[f"{name}_bytes"][option] * (start <= moment <= end) - away
 
-    return all(
+    on_host = sum(step["host_bytes"][option] for option in choice) if "host_bytes" in step else 0
+    return on_host <= step.get("host_limit_bytes", 0) and all(
         sum(held(call, option, moment) for call, option in enumerate(choice)) <= room
         for moment, room in enumerate(step["rooms"])
     )
@@ -47,6 +49,22 @@ def test_it_fits_whenever_any_choice_does_and_is_nearly_the_cheapest(graphs, cal
     assert len(ratios) > 15
     assert statistics.mean(ratios) < 1.02
     assert statistics.median(ratios) == 1
+
+
+@pytest.mark.parametrize("calls", [4, 6])
+def test_with_offloading_it_fits_whenever_any_choice_does_and_is_nearly_the_cheapest(calls):
+    ratios, offloading = [], 0
+    for seed in range(40):
+        step = offloading_columns(seed, calls)
+        allocation, least = solve(StepProblem.of(**step), Workspace()), least_cost(step)
+        on_host = sum(step["host_bytes"][option] for option in allocation.options)
+        assert allocation.fits == fits(step, allocation.options) == (least is not None)
+        assert on_host <= step["host_limit_bytes"]
+        if least:
+            ratios.append(sum(step["costs"][option] for option in allocation.options) / least)
+            offloading += on_host > 0
+    assert offloading >= 10
+    assert statistics.mean(ratios) < 1.03
 
 
 def test_two_new_options_of_one_graph_are_refused():

@@ -8,7 +8,7 @@ from haversack.step.controller import Controller
 from haversack.step.interfaces import Capacity, Inventory, Reading, Usage
 from haversack.step.limit import Memory
 from haversack.step.params import Params
-from haversack.step.profile import CallMemory, GraphProfile, Growth, PlanOption, Size
+from haversack.step.profile import CallMemory, GraphProfile, Growth, HostRoom, PlanOption, Size
 from haversack_solver.step import allocate
 from haversack_solver.workspace import Workspace
 
@@ -171,26 +171,52 @@ class Store:
             self.text = steps.dumps(profile)
 
 
+class Host:
+    def __init__(self, limit=1 << 40, is_last_resort=True):
+        self.room = HostRoom(limit, 10**6, is_last_resort)
+        self.used = self.peak = self.record = self.releases = 0
+
+    def take(self, size):
+        size *= self.used + size <= self.room.limit_bytes
+        self.used += size
+        self.peak, self.record = max(self.peak, self.used), max(self.record, self.used)
+        return size
+
+    def take_peak(self):
+        peak, self.peak = self.peak, 0
+        return peak
+
+    def release(self):
+        self.releases += 1
+
+
 class Saved:
     def __init__(self, loop, graph, tracker, call, held):
         self._loop, self._device = loop, loop.device
         self.graph, self.tracker, self.call, self.held = graph, tracker, call, held
-        self.on_device, self._is_held = held.saved, True
+        self.on_device, self.on_host, self._is_held = held.saved, 0, True
 
     def is_held(self):
         return self._is_held
 
-    def spill(self):
-        if self._device.allocator:
-            self._device.add(-self.on_device)
-            self._device.restart_reading()
-            self.on_device = 0
-        return bool(self._device.allocator)
+    def send(self):
+        self.on_host = self._loop.host.take(self.on_device)
+        return bool(self.on_host)
+
+    def release(self):
+        self._device.add(-self.on_device)
+        self.on_device = 0
+
+    def fetch(self):
+        self._device.add(self.held.saved - self.on_device)
+        self.on_device = self.held.saved
 
     def backward(self, retain=False):
         self.tracker.backward_begins(self.call, retain)
         self._device.spike(self.held.backward - self.on_device)
         self._loop.add_gradient(self.graph)
+        if retain and self.on_host:
+            self.release()
         if not retain:
             self.drop()
             self.tracker.backward_ends(self.call)
@@ -199,6 +225,8 @@ class Saved:
         if self._is_held:
             self._is_held = False
             self._device.add(-self.on_device)
+            if self.on_host:
+                self._loop.host.used -= self.on_host
             self.tracker.call_dropped(self.call)
 
 
@@ -206,10 +234,18 @@ class Loop:
     """A job's operations. `peaks` has one entry for each step."""
 
     def __init__(
-        self, memory, device=None, store=None, weights=10 * MB, cuda_graphs=False, **params
+        self,
+        memory,
+        device=None,
+        store=None,
+        weights=10 * MB,
+        cuda_graphs=False,
+        host=None,
+        **params,
     ):
         self.device, self.store = device or Device(), store or Store()
         self.compiler = Compiler(cuda_graphs)
+        self.host = host or (Host() if self.device.allocator else None)
         self.device.add(weights)
         self.device.model = weights
         self.controller = Controller(
@@ -218,6 +254,7 @@ class Loop:
             lambda problem: allocate.solve(problem, Workspace(1 << 30)),
             self.store,
             Params(Memory.parse(memory), **params),
+            self.host,
         )
         self.peaks, self.shares = [], []
         self._known, self._gradients, self._calls, self._state = set(), {}, 0, 0

@@ -29,6 +29,7 @@ class Point:
     loss_chunks: int = 0
     estimated_seconds: float | None = None
     """Of a step's forward and backward passes."""
+    offloaded_bytes: int = 0
 
 
 def of_graph(planner: RecordedPlanner) -> list[Point]:
@@ -52,7 +53,14 @@ def of_graph(planner: RecordedPlanner) -> list[Point]:
     pairs = zip(settings, cheapest, strict=True)
     return worthwhile(
         [
-            Point(text, plan.peak_bytes, plan.recomputed_share, plan.loss_chunks)
+            Point(
+                text,
+                plan.peak_bytes,
+                plan.recomputed_share,
+                plan.loss_chunks,
+                None,
+                plan.offloaded_bytes,
+            )
             for text, plan in pairs
         ]
     )
@@ -88,10 +96,11 @@ def worthwhile(points: list[Point]) -> list[Point]:
     for point in {point.setting: point for point in ordered}.values():
         if not kept or (
             point.memory > kept[-1].memory
-            # Chunks take time too, though they may recompute nothing.
+            # Chunks and copies take time too, though they may recompute nothing.
             and (
                 point.recomputed_share <= kept[-1].recomputed_share
                 or point.loss_chunks < kept[-1].loss_chunks
+                or point.offloaded_bytes < kept[-1].offloaded_bytes
             )
         ):
             kept.append(point)
@@ -121,7 +130,8 @@ def knee(points: Sequence[Point]) -> Point | None:
 def print_json(axis: str, points: Sequence[Point], knee: Point | None) -> None:
     def row(point: Point) -> dict[str, object]:
         """A knapsack has no loss, and only a step has a time."""
-        left_out = {"budget": {"loss_chunks", "estimated_seconds"}, "peak": {"estimated_seconds"}}
+        left_out = {"peak": {"estimated_seconds"}}
+        left_out["budget"] = {"loss_chunks", "estimated_seconds", "offloaded_bytes"}
         return {k: v for k, v in asdict(point).items() if k not in left_out.get(axis, ())}
 
     output.print_json({"axis": axis, "points": [*map(row, points)], "knee": knee and row(knee)})
@@ -135,6 +145,8 @@ def print_table(columns: dict[str, list[str]], points: Sequence[Point], knee: Po
         columns["Step time, estimated"] = list(cells)
     if any(point.loss_chunks for point in points):
         columns["Loss chunks"] = [str(point.loss_chunks or "") for point in points]
+    if any(sizes := [point.offloaded_bytes for point in points]):
+        columns["Offloaded"] = [format_size(size) if size else "" for size in sizes]
     columns[""] = ["knee" if point is knee else "" for point in points]
     output.print_table(list(columns), zip(*columns.values(), strict=True), labels=0)
     if knee is None:

@@ -7,7 +7,7 @@ import click
 from haversack.extras import require
 from haversack.flags import checked
 from haversack.peak import Peak
-from haversack.step.limit import Memory
+from haversack.step.limit import Memory, Offload
 from haversack_solver.knapsack.problem import MAX_EFFORT
 
 _PICTURES = (".png", ".svg", ".pdf")
@@ -21,6 +21,11 @@ def _peak(text: str) -> str:
 
 def _memory(text: str) -> str:
     Memory.parse(text)
+    return text
+
+
+def _offload(text: str) -> str:
+    Offload.parse(text)
     return text
 
 
@@ -55,6 +60,14 @@ memory = click.option(
     type=checked(_memory),
     metavar="MEMORY",
     help="All that the job's tensors may take on their device: auto, 70GiB, or 90% of the device.",
+)
+offload = click.option(
+    "--offload",
+    type=checked(_offload),
+    default="auto",
+    show_default=True,
+    metavar="HOST",
+    help="The host memory for activations: auto (only if nothing else fits), 200GiB, or never.",
 )
 target = click.option(
     "--target",

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 import click
 
+from haversack.sizes import format_size
+
 # rich is imported where it is used, so that `--help` and `run` do not wait for it.
 
 _NEVER_WRAPS = 1000
@@ -67,6 +69,7 @@ def progress(activity: str, steps: int | None = None) -> Iterator[Callable[[], N
         yield lambda: bar.advance(task)
 
 
-def form_facts(loss_chunks: int, rewrites: Sequence[str]) -> dict[str, str]:
+def form_facts(loss_chunks: int, rewrites: Sequence[str], offloaded_bytes: int) -> dict[str, str]:
     facts = {"Loss": loss_chunks and f"in {loss_chunks} chunks", "Also": ", ".join(rewrites)}
+    facts["Offloaded"] = offloaded_bytes and f"{format_size(offloaded_bytes)} to the host"
     return {name: text for name, text in facts.items() if text}

@@ -18,6 +18,7 @@ from haversack.cli.startup import sitecustomize
 from haversack.extras import require
 from haversack.flags import checked
 from haversack.settings import Settings
+from haversack.step.limit import Offload
 
 
 def _share(text: str) -> float:
@@ -41,6 +42,7 @@ def _share(text: str) -> float:
 )
 @options.peak
 @options.memory
+@options.offload
 @click.option(
     "--compile",
     is_flag=True,
@@ -96,6 +98,8 @@ def run(as_module: bool, script: str, arguments: tuple[str, ...], **settings: An
     options.check_one_limit(settings["budget"], settings["peak"], settings["memory"])
     if settings["compile"] and settings["memory"] is None:
         raise click.UsageError("--compile needs a limit for the whole step, like --memory auto")
+    if Offload.parse(settings["offload"]).size and not (settings["memory"] or settings["peak"]):
+        raise click.UsageError("--offload needs a limit on the device, like --memory auto")
     if not as_module and not Path(script).exists():
         hint = "leave out `python`" if script.startswith("python") else "for a module, use -m"
         raise click.UsageError(f"there is no script {script!r}: {hint}")

@@ -103,7 +103,7 @@ def _solve_file(
             return
     _solve_knapsack(source, _budget(source, budget), solver, as_json)
     if recorded is not None and plot:
-        _draw(recorded, simulate(recorded.graph, recorded.saved), 0, file, plot)
+        _draw(recorded, simulate(recorded.graph, recorded.saved, recorded.offloaded), 0, file, plot)
 
 
 def _budget(source: Source, text: str | None) -> float:
@@ -171,7 +171,7 @@ def _solve_graph(
             f"against {format_size(unplanned)} without a budget",
             "Saved": f"{len(plan.saved):,} tensors, {format_size(plan.saved_bytes)}",
             "Recomputed": f"{output.percent(plan.recomputed_share)} of the forward pass's flops",
-            **output.form_facts(plan.loss_chunks, plan.rewrites),
+            **output.form_facts(plan.loss_chunks, plan.rewrites, plan.offloaded_bytes),
             "Solved": ", ".join([solver.where, *quality(plan)]),
         }
     )

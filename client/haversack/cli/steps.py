@@ -57,7 +57,7 @@ def solve(step: Step, memory: str | None, plot: Path | None, as_json: bool) -> N
             "recomputed_share": assignment.recomputed_share,
             "fits": assignment.peak_bytes <= limit,
         }
-        rest |= {"loss_chunks": assignment.loss_chunks}
+        rest |= {"loss_chunks": assignment.loss_chunks, "offloaded_bytes": assignment.host_bytes}
         rows = [dict(zip(("name", "calls", "saved_bytes"), row, strict=True)) for row in graphs]
         output.print_json(figures | rest | {"graphs": rows})
     else:
@@ -68,7 +68,9 @@ def solve(step: Step, memory: str | None, plot: Path | None, as_json: bool) -> N
                 "Peak": "{}, against {} without a limit".format(*peaks),
                 "Resident": f"{format_size(profile.resident_bytes)} held between steps",
                 "Recomputed": f"{output.percent(assignment.recomputed_share)} of the forward flops",
-                **output.form_facts(assignment.loss_chunks, assignment.rewrites),
+                **output.form_facts(
+                    assignment.loss_chunks, assignment.rewrites, assignment.host_bytes
+                ),
             }
         )
         click.echo()
@@ -94,6 +96,7 @@ def curve(step: Step, plot: Path | None, as_json: bool) -> None:
                 s.recomputed_share,
                 s.loss_chunks,
                 s.seconds,
+                s.host_bytes,
             )
             for s in assignments
         ]

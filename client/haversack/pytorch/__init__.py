@@ -10,6 +10,7 @@ A graph travels once, forwards: describe, plan, apply, check. Each part imports 
     policies/     `budget`, `peak` and `memory`: from a graph to a choice of saved tensors
     check/        what a choice will really hold
     rewrites/     a choice as edits to the graph
+    offload/      saved tensors on the host
     analysis/     a graph as an immutable description. It changes nothing
     report        what happened to one graph, and its log line
     compat/       every private torch name

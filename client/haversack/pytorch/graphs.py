@@ -11,6 +11,7 @@ from torch import fx
 
 from haversack.errors import brief, warn
 from haversack.pytorch import plan_cache, recorder
+from haversack.pytorch.analysis.description import main_device
 from haversack.pytorch.check.surroundings import watched
 from haversack.pytorch.compat.compilation import (
     Compilation,
@@ -20,9 +21,12 @@ from haversack.pytorch.compat.compilation import (
     takes_activations,
 )
 from haversack.pytorch.compat.partition import Joint, Partition, is_nested
+from haversack.pytorch.offload import host
+from haversack.pytorch.offload.operators import keeping_tickets
+from haversack.pytorch.offload.stages import Transfer
 from haversack.pytorch.policies import advice
 from haversack.pytorch.policies.budget import BudgetPolicy
-from haversack.pytorch.policies.candidates import applied
+from haversack.pytorch.policies.candidates import applied, planned_trial
 from haversack.pytorch.policies.forward_only import ForwardPolicy
 from haversack.pytorch.policies.memory import MemoryPolicy
 from haversack.pytorch.policies.peak import PeakPolicy
@@ -57,12 +61,9 @@ class Graphs:
         name, is_further_part = next_name()
         try:
             kept_in = plan_cache.file_for(partition, compilation) if is_kept else None
-            if entry := plan_cache.read(kept_in):
+            if (entry := plan_cache.read(kept_in)) and _suits_host(entry, partition):
                 note, report = entry["note"], from_cache(name, entry["note"]["report"])
-                compilation.adopt(compilation.trial(entry["form"] is not None))
-                saved = applied(
-                    partition, compilation, partition.joint, entry["saved"], entry["form"]
-                )
+                saved = _as_kept(entry, partition, compilation)
             else:
                 saved, report, note = self._plan(partition, compilation, name, kept_in)
         except Exception as error:  # No fault of Haversack's may stop a job.
@@ -93,10 +94,13 @@ class Graphs:
             note["figures"] = policy.figures()
         if isinstance(policy, PeakPolicy) and (chosen := policy.chosen):
             note["rewrites"] = chosen.of.notes
-            if chosen.of.check_failure is None:
-                plan_cache.write(
-                    kept_in, {"note": note, "saved": policy.saved, "form": policy.choices}
-                )
+            if policy.depends_on_host:
+                compilation.keep_out_of_cache()
+            # With more of the host's memory, a later run may fit where this one does not.
+            is_final = not policy.depends_on_host or chosen.need <= (report.budget_bytes or 0)
+            if chosen.of.check_failure is None and is_final:
+                plan = {"saved": policy.saved, "form": policy.choices}
+                plan_cache.write(kept_in, {"note": note, "transfers": chosen.transfers, **plan})
         return policy.apply(), report, note
 
     def recall(self, notes: Notes, pending: PendingCompile | None) -> None:
@@ -108,6 +112,8 @@ class Graphs:
         report = self.reports[-1] if notes else None
         if report:
             compiled = edits.wrapped(compiled, report.name, notes[-1]["rewrites"])
+            if isinstance(report.plan, GraphPlan) and report.plan.offloaded_bytes:
+                compiled = keeping_tickets(compiled)
         if (
             self._settings.memory
             or report is None
@@ -189,6 +195,28 @@ class Graphs:
             "code, and limits each of several graphs separately, so what they hold adds up. "
             "Compile the model and its loss without graph breaks, or give each graph its share"
         )
+
+
+def _suits_host(entry: dict[str, Any], partition: Partition) -> bool:
+    """Whether the host has the room today that a kept plan counts on."""
+    if not entry["transfers"]:
+        return True
+    own = host.of(main_device(partition.joint.forward))
+    needed = entry["note"]["report"]["plan"]["offloaded_bytes"]
+    return own is not None and needed <= own.room.limit_bytes
+
+
+def _as_kept(
+    entry: dict[str, Any], partition: Partition, compilation: Compilation
+) -> list[fx.Node]:
+    """Applies a plan from the cache, and returns the nodes to save."""
+    if transfers := [Transfer(*each) for each in entry["transfers"]]:
+        compilation.keep_out_of_cache()
+    is_planned = entry["form"] is not None
+    compilation.adopt(
+        planned_trial(compilation, transfers) if is_planned else compilation.trial(False)
+    )
+    return applied(partition, compilation, partition.joint, entry["saved"], entry["form"])
 
 
 def _note(report: GraphReport, warnings: list[str], returns_loss: bool) -> dict[str, Any]:

@@ -97,6 +97,8 @@ def _graph(
     whole, description = policy.candidates, of.description
     graph, saved = description.graph, of.default_names
     asked = start = room = None
+    offloaded: Sequence[int] = ()
+    start_offloaded: Sequence[int] = ()
     if isinstance(policy, BudgetPolicy):
         saved = of.renamed(policy.saved) if of is whole else saved
     elif (chosen := policy.chosen) and of in (whole, chosen.of):
@@ -104,6 +106,7 @@ def _graph(
         if of is chosen.of and chosen.problem is not None:
             # The description that gave the plan, as corrected by then.
             graph, saved, start = chosen.problem.graph, chosen.names, chosen.problem.start
+            offloaded, start_offloaded = chosen.timeline.offloaded, chosen.problem.start_offloaded
             if chosen.room is not None and chosen.room.any():
                 graph, room = graph.with_room(-chosen.room), chosen.room.tolist()
     return RecordedGraph(
@@ -117,6 +120,8 @@ def _graph(
         start,
         room,
         of.form,
+        offloaded,
+        start_offloaded,
     )
 
 

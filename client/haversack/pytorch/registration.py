@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from haversack.pytorch.compat import backends, hook
 from haversack.pytorch.graphs import Graphs
+from haversack.pytorch.offload import host
 from haversack.pytorch.report import GraphReport, log
 from haversack.pytorch.runtime.blocks import intercept
 from haversack.pytorch.runtime.job import Job
@@ -37,6 +38,7 @@ def register(
     keep_checkpoints: bool = False,
     chunk: bool = True,
     chunk_loss: bool = True,
+    offload: int | str | Literal[False] = "auto",
     on_error: Literal["local", "raise"] = "local",
     effort: int | None = None,
     record: str | os.PathLike[str] | None = None,
@@ -66,6 +68,9 @@ def register(
         chunk: Under `peak` or `memory`, whether losses, MLPs and other row-wise parts may be
             computed in chunks of rows. That changes the order of sums, and so the rounding.
         chunk_loss: False leaves losses whole, and lets other parts be cut.
+        offload: Under `peak` or `memory`, the host memory that saved tensors may wait in. "auto"
+            offloads only if nothing else fits, within this rank's share of what is free. A size
+            allows that much, wherever it is cheaper than recomputing. False forbids it.
         on_error: When the server fails, "local" warns and computes the same plan in this process,
             and when a limit is out of reach it warns and uses the lowest plan. "raise" fails the
             compilation.
@@ -81,7 +86,7 @@ def register(
     limits = {"budget": budget, "peak": peak, "memory": memory, "on_error": on_error}
     server = {"target": target, "tls": tls, "token": token, "timeout": timeout}
     others: dict[str, Any] = {"chunk": chunk, "chunk_loss": chunk_loss, "effort": effort}
-    others |= {"compile": compile, "keep_checkpoints": keep_checkpoints}
+    others |= {"compile": compile, "keep_checkpoints": keep_checkpoints, "offload": offload}
     return Registration(Settings.of(record=record, **limits, **server, **others))
 
 
@@ -155,6 +160,7 @@ class Registration:
 
     def _install(self) -> ExitStack:
         undo = hook.install(self._settings.cache_key(), self._settings.budget, self._graphs)
+        host.allow(self._settings.offload)
         if self._job:
             undo.enter_context(self._job.install())
         else:

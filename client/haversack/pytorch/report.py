@@ -92,7 +92,7 @@ class GraphReport:
     def _solution(self) -> list[str]:
         parts = [f"recomputes {self.recomputed_share:.0%}"]
         if isinstance(self.plan, GraphPlan):
-            parts += in_words(self.plan.loss_chunks, self.plan.rewrites)
+            parts += in_words(self.plan.loss_chunks, self.plan.rewrites, self.plan.offloaded_bytes)
         is_default = self.plan is not None and self.plan.stats.method == DEFAULT
         if is_default:
             parts.append("PyTorch's own plan, unchanged")

@@ -64,8 +64,10 @@ def ranked(offers: Sequence[Offer[T]], limit: int) -> list[Offer[T]]:
     return [best, *sorted((o for o in offers if o is not best), key=lambda o: o.peak_bytes)]
 
 
-def in_words(loss_chunks: int, rewrites: Sequence[str]) -> list[str]:
-    return [f"computes the loss in {loss_chunks} chunks"] * bool(loss_chunks) + [*rewrites]
+def in_words(loss_chunks: int, rewrites: Sequence[str], offloaded_bytes: int = 0) -> list[str]:
+    words = [f"computes the loss in {loss_chunks} chunks"] * bool(loss_chunks) + [*rewrites]
+    offloads = f"offloads {format_size(offloaded_bytes)} to the host (unverified on a real device)"
+    return words + [offloads] * bool(offloaded_bytes)
 
 
 def about_logits(returned_bytes: int) -> str:

@@ -49,7 +49,7 @@ class RecordedPlanner:
             has_all = len(offers) == len(self._forms)
             self.out_of_reach = has_all and all(each.owner[1].out_of_reach for each in offers)
             if not (has_default and unplanned <= selection.peak_bytes):
-                timeline = simulate(form.graph, selection.saved)
+                timeline = simulate(form.graph, selection.saved, selection.offloaded)
                 fits = timeline.peak_bytes <= peak_bytes or not peak_bytes
                 plan = GraphPlan.along(form.graph, timeline, form.names, fits, selection.stats)
                 plan = replace(plan, lower_bound=selection.lower_bound)
@@ -78,7 +78,8 @@ class RecordedPlanner:
         problem = GraphProblem.of(form.graph, peak, effort=self._effort)
         if peak == form.peak_bytes:  # The job's own question.
             roomy = form.graph.with_room(np.array(form.room or (), np.int64))
-            problem = GraphProblem.of(roomy, peak, effort=self._effort, start=form.start or ())
+            start = {"start": form.start or (), "start_offloaded": form.start_offloaded}
+            problem = GraphProblem.of(roomy, peak, effort=self._effort, **start)
         selection = self._ask(PLAN_PEAK, problem)
         is_proven = selection.out_of_reach and problem.graph is form.graph
         selection = replace(selection, out_of_reach=is_proven)

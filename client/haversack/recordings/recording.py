@@ -63,6 +63,9 @@ class RecordedGraph:
     room: Sequence[int] | None = None
     """Per operation: the bytes by which the job planned to stay below its peak."""
     form: RewriteChoice = field(default_factory=RewriteChoice)
+    offloaded: Sequence[int] = ()
+    start_offloaded: Sequence[int] = ()
+    """Those of `saved`, and of `start`, that wait on the host."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,7 @@ def _document(recording: Recording) -> dict[str, Any]:
     for section in filter(None, [document["graph"], *document["chunked"]]):
         arrays = section.pop("graph")
         section["forward_operations"] = arrays["forward_operations"]
+        section["host_bytes"] = arrays["host_bytes"]
         section.update({name: arrays[name].tolist() for name in COLUMNS})
     return document
 
@@ -183,7 +187,8 @@ def parse_knapsack(section: dict[str, Any]) -> RecordedKnapsack:
 
 def _parse_graph(section: dict[str, Any]) -> RecordedGraph:
     columns = {name: section[name] for name in COLUMNS if name in section}
-    graph = Graph.of(_count(section, "forward_operations"), **columns)
+    host_bytes = _optional_count(section, "host_bytes") or 0
+    graph = Graph.of(_count(section, "forward_operations"), host_bytes, **columns)
     form = _section(section, "form")
     return RecordedGraph(
         graph,
@@ -197,6 +202,8 @@ def _parse_graph(section: dict[str, Any]) -> RecordedGraph:
         _optional_indices(section, "start", graph.forward_tensors),
         _optional_room(section, graph.operations),
         _parse_form(form) if form else RewriteChoice(),
+        _optional_indices(section, "offloaded", graph.forward_tensors) or (),
+        _optional_indices(section, "start_offloaded", graph.forward_tensors) or (),
     )
 
 

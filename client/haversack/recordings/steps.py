@@ -14,6 +14,7 @@ from haversack.step.profile import (
     CompileRequest,
     GraphProfile,
     Growth,
+    HostRoom,
     Microbatch,
     PlanOption,
     Profile,
@@ -43,6 +44,12 @@ def dumps(profile: Profile) -> str:
         "graphs": {key: _graph_entry(graph) for key, graph in profile.graphs.items()},
         "passes": [_pass_entry(seen) for seen in profile.microbatches],
     }
+    if (host := profile.host).limit_bytes:
+        document["host"] = {
+            "limit_bytes": host.limit_bytes,
+            "gigabytes_per_second": host.gigabytes_per_second,
+            "is_last_resort": host.is_last_resort,
+        }
     return json.dumps(document, separators=(",", ":")) + "\n"
 
 
@@ -63,6 +70,7 @@ def _option_entry(option: PlanOption) -> dict[str, Any]:
         "order": option.request and _request_entry(option.request),
         "loss_chunks": option.loss_chunks,
         **({"rewrites": list(option.rewrites)} if option.rewrites else {}),
+        **({"offloaded_bytes": option.offloaded_bytes} if option.offloaded_bytes else {}),
         **({"growth": _growth_entry(option.growth)} if option.growth else {}),
     }
 
@@ -80,7 +88,9 @@ def _graph_entry(graph: GraphProfile) -> dict[str, Any]:
         "flops": graph.flops,
         "extent": graph.extent,
         "returned_bytes": graph.returned_bytes,
-    } | ({"work": graph.work} if graph.work else {})
+        **({"work": graph.work} if graph.work else {}),
+        **({"input_bytes": graph.input_bytes} if graph.input_bytes else {}),
+    }
 
 
 def _pass_entry(seen: Microbatch) -> dict[str, Any]:
@@ -107,6 +117,10 @@ def parse(document: dict[str, Any]) -> Profile:
             for name in ("limit", "resident", "carried")
         )
         profile = Profile(limit, _count(document["overhead"], 0, 500), resident, carried)
+        if host := document.get("host"):
+            rate = _count(host["gigabytes_per_second"], 1)
+            size = _count(host["limit_bytes"], 0, MAX_AMOUNT)
+            profile.host = HostRoom(size, rate, bool(host["is_last_resort"]))
         profile.graphs = {key: _graph(each) for key, each in document["graphs"].items()}
         profile.microbatches = [_pass(each, profile) for each in document["passes"]]
     except (AttributeError, KeyError, TypeError) as error:
@@ -133,7 +147,8 @@ def _option(entry: dict[str, Any]) -> PlanOption:
     growth = _growth(entry["growth"]) if "growth" in entry else None
     figures = _count(entry["extent"], 1), _count(entry["cost"]), _count(entry["recomputed_flops"])
     chunks, rewrites = _count(entry["loss_chunks"]), parse_rewrites(entry)
-    return PlanOption(_bytes(entry["held"]), *figures, order, chunks, growth, rewrites)
+    offloaded = _count(entry.get("offloaded_bytes", 0), 0, MAX_AMOUNT)
+    return PlanOption(_bytes(entry["held"]), *figures, order, chunks, growth, rewrites, offloaded)
 
 
 def _growth(entry: dict[str, Any]) -> Growth:
@@ -158,7 +173,8 @@ def _graph(entry: dict[str, Any]) -> GraphProfile:
     _count(sum(option.request is not None for option in options), 1)
     figures = _count(entry["flops"]), _count(entry["extent"], 1), _count(entry["returned_bytes"])
     name, work = str(entry["name"]), _count(entry.get("work", 0))
-    return GraphProfile(name, _count(entry["gradient_bytes"]), options, *figures, work)
+    given = _count(entry.get("input_bytes", 0), 0, MAX_AMOUNT)
+    return GraphProfile(name, _count(entry["gradient_bytes"]), options, *figures, work, given)
 
 
 def _pass(entry: dict[str, Any], profile: Profile) -> Microbatch:

@@ -4,12 +4,14 @@ A microbatch is one round of forward calls and their backward pass. With gradien
 step has several. A moment is the time that a graph runs, or the time between two such.
 
 controller    takes the job's events, and gives each call its plan
-interfaces    what it is given: a meter, a compiler and a store
+interfaces    what it is given: a meter, a compiler, a store and a host
 params        what it is asked for, and its thresholds
 phases        where a job stands with it
 room          the limit on today's device, and how much of it plans may fill
 first_step    the plans for calls of which nothing is known
 tracker       follows and measures one microbatch
+running       one call of it
+offloading    moves what its calls have saved to the host, and back
 planner       keeps the plans in line with what was seen, through the next four
 kinds         the microbatches that were seen, and what to expect of the next
 ranges        the plans of a microbatch, for each range of sizes

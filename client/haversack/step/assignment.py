@@ -10,7 +10,7 @@ import numpy as np
 
 from haversack.step.profile import CallMemory, Microbatch, PlanOption, Profile, Size
 from haversack_solver.columns import Column
-from haversack_solver.step.problem import MAX_AMOUNT, Allocation, StepProblem
+from haversack_solver.step.problem import IN_FLIGHT, MAX_AMOUNT, Allocation, StepProblem
 
 Allocate = Callable[[StepProblem], Allocation]
 
@@ -43,13 +43,37 @@ class Assignment:
 
         Only the graphs in `open_to` may take an option that is not compiled.
         """
-        keys = list(_largest(seen))
+        sizes, host, graphs = _largest(seen), profile.host, profile.graphs
         offered = [
             (key, option)
-            for key in keys
-            for option in profile.graphs[key].options
+            for key in sizes
+            for option in graphs[key].options
             if option.request or key in open_to
         ]
+        offloading = [
+            (key, graphs[key].offloading(option, host))
+            for key, option in offered
+            if option.request and len(seen.calls) > 1
+            if 0 < graphs[key].movable_bytes(option, sizes[key]) <= host.limit_bytes
+        ]
+        others = {key for key, option in offered if not option.offloaded_bytes}
+        at_home = [(key, o) for key, o in offered if not (o.offloaded_bytes and key in others)]
+        best = cls._best_of(at_home, profile, seen, limit, allocate)
+        is_enough = best.planned_peak_bytes <= limit and (host.is_last_resort or not best.cost)
+        if (is_enough and not best.host_bytes) or (len(at_home) == len(offered) and not offloading):
+            return best
+        other = cls._best_of(offered + offloading, profile, seen, limit, allocate)
+        return min(best, other, key=lambda each: (max(each.planned_peak_bytes, limit), each.cost))
+
+    @classmethod
+    def _best_of(
+        cls,
+        offered: Sequence[tuple[str, PlanOption]],
+        profile: Profile,
+        seen: Microbatch,
+        limit: int,
+        allocate: Allocate,
+    ) -> Assignment:
         # The solver would checkpoint a part of every block. So parts only take the room it leaves.
         parts = [(key, option) for key, option in offered if profile.graphs[key].is_part(option)]
         whole = [(key, opt) for key, opt in offered if not profile.graphs[key].is_part(opt)]
@@ -74,8 +98,11 @@ class Assignment:
     def by_kind(self) -> tuple[Column, Column]:
         """Per moment: what the calls that wait have saved, and what the one that runs holds."""
         saved, running = np.zeros((2, len(self.seen.outside) + 1), np.int64)
-        for call, held in zip(self.seen.calls, self._held(), strict=True):
+        sizes = _largest(self.seen)
+        for call, option, held in zip(self.seen.calls, self.options, self._held(), strict=True):
             saved[call.forward + 1 : call.backward] += held.saved
+            away = self.profile.graphs[call.graph].away_bytes(option, sizes[call.graph])
+            saved[call.forward + 1 + IN_FLIGHT : max(call.backward - IN_FLIGHT, 0)] -= away
             running[call.forward], running[call.backward] = held.forward, held.backward
         return saved[:-1], running[:-1]
 
@@ -105,6 +132,11 @@ class Assignment:
     @property
     def cost(self) -> int:
         return sum(option.cost for option in self.options)
+
+    @cached_property
+    def host_bytes(self) -> int:
+        graphs, pairs = self.profile.graphs, zip(self.seen.calls, self.options, strict=True)
+        return sum(graphs[call.graph].host_bytes(option, call.size) for call, option in pairs)
 
     @property
     def seconds(self) -> float | None:
@@ -150,7 +182,10 @@ class Assignment:
         for key in sorted(sizes.keys() & {*open_to}, key=lambda key: (key not in estimated, key)):
             pairs = enumerate(zip(self.seen.calls, assignment.options, strict=True))
             own = [(number, option) for number, (call, option) in pairs if call.graph == key]
-            own = [each for each in own if not each[1].request] or own
+            may_offload = len(own) == 1 and self.profile.host.limit_bytes > 0
+            own = [each for each in own if not each[1].offloads_saved]
+            if not (own := [each for each in own if not each[1].request] or own):
+                continue
             numbers, option = [number for number, _ in own], max(own, key=lambda o: o[1].cost)[1]
             uniform = assignment._with(numbers, option)
             held = self.profile.graphs[key].held(option, sizes[key])
@@ -161,8 +196,9 @@ class Assignment:
                 room.backward - held.backward,
             )
             spare = (limit - assignment.planned_peak_bytes) * _WORTH_COMPILING >= limit
-            # A graph with estimates has been offered its lowest plans already.
-            is_unknown = sum(not o.request for o in self.profile.graphs[key].options) < 2
+            # A graph with estimates has been offered its lowest plans already, on the device.
+            estimates = sum(not o.request for o in self.profile.graphs[key].options)
+            is_unknown = estimates < 2 or may_offload
             is_over = is_unknown and assignment.planned_peak_bytes > limit and min(gains) < 0
             if assignment.planned_peak_bytes > limit and not is_unknown:
                 room = CallMemory(*(size + size // _LEEWAY for size in astuple(held)))
@@ -234,6 +270,7 @@ def _problem(
     numbers = {key: number for number, key in enumerate(sizes)}
     held = [profile.graphs[key].held(option, sizes[key]) for key, option in offered]
     costs = [-(-option.cost * sizes[key].extent // option.extent) for key, option in offered]
+    pairs = [(profile.graphs[key], option, sizes[key]) for key, option in offered]
     unit = max(costs) // MAX_AMOUNT + 1
     return StepProblem.of(
         rooms=[
@@ -249,4 +286,7 @@ def _problem(
         backward_bytes=[each.backward for each in held],
         costs=[-(-cost // unit) for cost in costs],
         ready=[int(option.request is not None) for _, option in offered],
+        offloaded_bytes=[graph.away_bytes(option, size) for graph, option, size in pairs],
+        host_bytes=[graph.host_bytes(option, size) for graph, option, size in pairs],
+        host_limit_bytes=profile.host.limit_bytes,
     )

@@ -53,6 +53,8 @@ class Sample:
     """Those that only the checkpoint holds."""
     flops: int = 1
     cost: int = 1
+    input_bytes: int = 0
+    """Of its main input, if a checkpoint could offload that."""
 
 
 class BlockFigures:
@@ -104,8 +106,8 @@ class BlockFigures:
 
         self.shares |= {request: _place_of(base, part) for request, part in _PARTS.items()}
         options = [*itertools.starmap(option, self.shares.items()), option(AS_WRITTEN, 0)]
-        work = base.cost * _PASSES
-        return GraphProfile(self._name, 0, options, base.flops, base.size.extent, 0, work)
+        figures = base.flops, base.size.extent, 0, base.cost * _PASSES, base.input_bytes
+        return GraphProfile(self._name, 0, options, *figures)
 
     def _explains(self, size: Size) -> bool:
         """Whether its dims differ from the samples' only as those differ among themselves."""

@@ -12,17 +12,18 @@ from typing import Generic
 
 from haversack.step import first_step
 from haversack.step.assignment import Allocate
-from haversack.step.interfaces import Compiler, GraphT, Inventory, Meter, Store
+from haversack.step.interfaces import Compiler, GraphT, Host, Inventory, Meter, Store
 from haversack.step.notices import Notices, about_failure
 from haversack.step.params import Params
 from haversack.step.phases import Phase
 from haversack.step.planner import StepPlanner, request_for
-from haversack.step.profile import CompileRequest, GraphProfile, PlanOption, Profile, Size
+from haversack.step.profile import CompileRequest, GraphProfile, HostRoom, PlanOption, Profile, Size
 from haversack.step.ranges import SizeRange
 from haversack.step.report import Parts, StepReport
 from haversack.step.review import Review, cause_of
 from haversack.step.room import Room, limit_on
-from haversack.step.tracker import Observation, RunningCall, Tracker
+from haversack.step.running import RunningCall
+from haversack.step.tracker import Observation, Tracker
 
 
 @dataclass
@@ -33,11 +34,14 @@ class _Microbatch:
     is_steady: bool
     """Whether it has the sizes and plans of the one before."""
     is_captured: bool
-    strays: bool = False
-    """Whether it has left its assignment. All further calls then get their leanest plans."""
     is_typical: bool = True
     """False if a library may have tried its algorithms in it, or if its calls will not recur."""
     has_lowered: bool = False
+
+    @property
+    def strays(self) -> bool:
+        """Whether it has left its assignment. All further calls then get their leanest plans."""
+        return self.tracker.is_unforeseen
 
 
 @dataclass
@@ -56,11 +60,13 @@ class Controller(Generic[GraphT]):
         allocate: Allocate,
         store: Store,
         params: Params,
+        host: Host | None = None,
     ) -> None:
         self._meter, self._compiler, self._store, self._params = meter, compiler, store, params
         self._profile = profile = _first_profile(meter, store, params)
+        profile.host = host.room if host else HostRoom()
         self._notices = Notices(params.raises)
-        self._room = Room(meter, profile, params)
+        self._room = Room(meter, profile, params, host)
         self._planner = StepPlanner(profile, allocate, compiler.captures, self._notices, params)
         self._review = Review(profile, meter, self._notices)
         self._step = _Step()
@@ -85,8 +91,8 @@ class Controller(Generic[GraphT]):
         return not any(call.is_waiting for call in reversed(self._calls))
 
     def first_request(self, graph: GraphT, held: Inventory) -> CompileRequest:
-        target = 0 if self._room.is_doubted else self.target_bytes
-        return first_step.first_request(graph, held, target, self._params)
+        is_doubted = self._room.is_doubted
+        return first_step.first_request(graph, held, self._profile, is_doubted, self._params)
 
     def room_without_backward(self, live_bytes: Callable[[], int]) -> int:
         """For a call that has no backward pass. `live_bytes` may be slow, and miss saved tensors.
@@ -117,8 +123,13 @@ class Controller(Generic[GraphT]):
         self._profile.graphs[graph.key] = figures
         self._profile.compilations += 1
         if call is not None:
-            call.option = figures.option_for(call.option.request)
+            call.option = self._profile.current(graph.key, call.option)
             call.held = figures.held(call.option, call.size)
+
+    def set_input(self, graph: GraphT, sizes: tuple[int, ...], input_bytes: int) -> None:
+        """The activations that a call of a compiled graph is given."""
+        known = self._profile.graphs[graph.key]
+        known.input_bytes = input_bytes * known.extent // graph.size(sizes).extent
 
     def disregard_microbatch(self) -> None:
         """The next ones will make other calls."""
@@ -135,6 +146,8 @@ class Controller(Generic[GraphT]):
         needed, limit = logits * self._params.bytes_a_logit, self.limit_bytes
         if needed > self._params.heavy_loss_share * limit:
             live = self._meter.inventory().live_bytes
+            if self._microbatch and self._microbatch.strays:
+                live -= self._microbatch.tracker.spill(live + needed - self.target_bytes)
             if live + needed > limit:
                 self._notices.heavy_loss(needed, live, limit)
 
@@ -153,13 +166,10 @@ class Controller(Generic[GraphT]):
         microbatch = self._microbatch = self._microbatch or self._begin_microbatch(graph, size)
         tracker, live = microbatch.tracker, microbatch.tracker.before_forward()
         option = self._plan(microbatch, graph, sizes, live)
-        held = self._profile.graphs[graph.key].held(option, size)
-        if microbatch.strays and live is not None:
-            tracker.spill(live + max(held.forward, held.backward) - self.limit_bytes)
         if self._meter.tries_algorithms and (graph.key, size) not in self._sizes_seen:
             self._sizes_seen.add((graph.key, size))
             microbatch.is_typical = False
-        return tracker, tracker.forward_begins(graph.key, size, option, held)
+        return tracker, tracker.forward_begins(graph.key, size, option, live)
 
     def call_failed(self, graph: GraphT, sizes: tuple[int, ...]) -> RunningCall | None:
         """The latest call ran out of memory. Returns its next try, if that would need less."""
@@ -168,7 +178,7 @@ class Controller(Generic[GraphT]):
         tracker, failed = microbatch.tracker, self._calls[-1]
         known = self._profile.graphs[graph.key]
         tracker.abandon()
-        microbatch.strays = True
+        tracker.is_unforeseen = True
         self._planner.capture.refuse("memory ran out")
         has_freed = self._planner.capture.release() or tracker.spill(self.limit_bytes) > 0
         request = first_step.cautious_request(known, failed.size, 0, self._params)
@@ -178,9 +188,7 @@ class Controller(Generic[GraphT]):
         self._room.prepare(self.limit_bytes, is_steady=False)
         self._notices.retried(self._step.number)
         tracker.calls.pop()
-        return tracker.forward_begins(
-            graph.key, failed.size, option, known.held(option, failed.size)
-        )
+        return tracker.forward_begins(graph.key, failed.size, option)
 
     def memory_ran_out(self, live_bytes: int) -> str:
         """The job is about to get PyTorch's error. Returns a note for it."""
@@ -210,12 +218,14 @@ class Controller(Generic[GraphT]):
             return
         self._step = _Step(step.number + 1, baseline=step.baseline)
         self._planner.ranges.step = step.number
+        self._room.step_ends()
         is_settled = bool(step.reports) and all(report.settled for report in step.reports)
         if self.phase.is_first_step or (step.reports and self.phase.is_active):
             self.phase = Phase.SETTLED if is_settled else Phase.MEASURING
         if step.reports:
             highest = max(step.reports, key=lambda report: report.measured_bytes)
-            self.report = replace(highest, settled=is_settled)
+            offloaded = max(report.offloaded_bytes for report in step.reports)
+            self.report = replace(highest, settled=is_settled, offloaded_bytes=offloaded)
             self._room.claim(self._planner.enough_bytes if is_settled else None)
             if self._planner.has_news(is_settled):
                 self._store.save(self._planner.learned(), is_final=is_settled)
@@ -244,17 +254,23 @@ class Controller(Generic[GraphT]):
         self, microbatch: _Microbatch, graph: GraphT, sizes: tuple[int, ...], live: int | None
     ) -> PlanOption:
         size, index, planner = graph.size(sizes), len(self._calls), self._planner
-        wanted = None
+        known, wanted = self._profile.graphs[graph.key], None
         if not microbatch.strays:
             wanted = planner.option(microbatch.sizes, index, graph.key, size, live)
         if wanted and (wanted.request or self.phase.is_active):
-            option = self._option(graph, wanted.request or request_for(wanted, size, sizes), sizes)
-            planner.ranges.adopt(microbatch.sizes, index, option)
-            return option
-        microbatch.strays = True
+            calls = microbatch.sizes.calls_of(graph.key)
+            request = wanted.request or request_for(wanted, size, sizes, calls)
+            planner.ranges.adopt(
+                microbatch.sizes, index, option := self._option(graph, request, sizes)
+            )
+            return known.offloading(option, self._profile.host) if wanted.offloads_saved else option
+        microbatch.tracker.is_unforeseen = True
         planner.note_stray(microbatch.sizes)
-        known, room = self._profile.graphs[graph.key], live and self.target_bytes - live
+        room = live and self.target_bytes - live
         request = first_step.cautious_request(known, size, room, self._params)
+        option = self._option(graph, request, sizes)
+        if room and self._profile.host.limit_bytes and self.phase.is_active:
+            request = first_step.offloading_request(known, option, size, sizes, room) or request
         return self._option(graph, request, sizes)
 
     def _begin_microbatch(self, graph: GraphT, size: Size) -> _Microbatch:
@@ -284,14 +300,16 @@ class Controller(Generic[GraphT]):
             if self._room.may_rest(ample.peak_bytes if ample else None, latest_peak):
                 meter.stop()
                 meter = None
-        is_captured = planner.capture.is_on
-        return _Microbatch(Tracker(meter), sizes, carried, is_steady, is_captured, not assignment)
+        tracker = Tracker(self._profile, meter, self._params)
+        tracker.is_unforeseen = not assignment
+        return _Microbatch(tracker, sizes, carried, is_steady, planner.capture.is_on)
 
     def end_microbatch(self) -> None:
         microbatch, self._microbatch = self._microbatch, None
         if microbatch is None:
             return
-        observed = microbatch.tracker.finish(self._profile, microbatch.carried_bytes, self._params)
+        observed = microbatch.tracker.finish(microbatch.carried_bytes)
+        offloaded = self._room.take_offloaded()
         if observed is None:
             is_overdue = self._step.number > self._params.steps_to_measure and self.report is None
             if is_overdue and self.phase.is_active and self._meter.allocator is None:
@@ -299,7 +317,7 @@ class Controller(Generic[GraphT]):
         elif microbatch.is_captured:
             self._check_pool()
         elif microbatch.is_typical:
-            self._learn(microbatch, observed)
+            self._learn(microbatch, observed, offloaded)
 
     def _check_pool(self) -> None:
         """Under CUDA graphs, only the allocator's own figure is true."""
@@ -308,7 +326,7 @@ class Controller(Generic[GraphT]):
             if allocator.usage().reserved_bytes > self._profile.limit_bytes:
                 self._planner.capture.refuse("their private pool takes more than the limit leaves")
 
-    def _learn(self, microbatch: _Microbatch, observed: Observation) -> None:
+    def _learn(self, microbatch: _Microbatch, observed: Observation, offloaded: int) -> None:
         step, sizes, phase = self._step, microbatch.sizes, self.phase
         assignment = None if phase.is_first_step else sizes.assignment
         planned = assignment.peak_bytes if assignment and not microbatch.strays else None
@@ -317,7 +335,7 @@ class Controller(Generic[GraphT]):
         stays = observed.has_backward and self._planner.learn(sizes, observed, phase)
         self._review.microbatch(step.number, observed, cause, stays and not phase.is_first_step)
         if observed.has_backward:
-            step.reports.append(self._review.report(observed, planned, stays, reserved))
+            step.reports.append(self._review.report(observed, planned, stays, reserved, offloaded))
 
     def _lower_after_failure(self, microbatch: _Microbatch) -> bool:
         """Once for a microbatch, and for later runs too. Returns whether plans now aim lower."""

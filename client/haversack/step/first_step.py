@@ -13,17 +13,37 @@ from haversack.step.profile import (
     Profile,
     Size,
 )
-from haversack.step.report import Parts, out_of_reach
+from haversack.step.report import Parts, about_host, out_of_reach
 
 
-def first_request(graph: Graph, held: Inventory, target: int, params: Params) -> CompileRequest:
-    """A graph that has a fraction of the weights is taken to be one of so many blocks."""
+def first_request(
+    graph: Graph, held: Inventory, profile: Profile, is_doubted: bool, params: Params
+) -> CompileRequest:
+    """A graph that has a fraction of the weights is taken to be one of so many blocks.
+
+    A job that `is_doubted` has needed more than was planned, and so gets the lowest plans.
+    """
     repeats = (
         round(held.weights / graph.weights) if graph.weights else params.repeats_without_weights
     )
-    free = max(target - held.live_bytes - held.state_bytes - held.gradient_bytes, 0)
-    room = int(free * params.ample_share)
-    return CompileRequest(CallMemory(rounded(free, 3), 0, rounded(room, 1)), (), max(repeats, 1))
+    # A graph's own figures count its gradients.
+    most = max(profile.target_bytes - held.live_bytes - held.state_bytes, 0)
+    free = 0 if is_doubted else max(most - held.gradient_bytes, 0)
+    ample = rounded(int(free * params.ample_share), 1)
+    at_home = rounded(most, 5) if profile.host.limit_bytes and repeats <= 1 else 0
+    return CompileRequest(CallMemory(rounded(free, 3), at_home, ample), (), max(repeats, 1))
+
+
+def offloading_request(
+    graph: GraphProfile, option: PlanOption, size: Size, sizes: tuple[int, ...], room: int
+) -> CompileRequest | None:
+    """For a whole model's graph that has outgrown its leanest plan, if offloading may help."""
+    held, is_whole = graph.held(option, size), _repeats(graph) == 1 and not graph.is_block
+    tried = (each.extent for each in graph.options if each.request and each.request.repeats)
+    largest = max(tried, default=0)
+    if not (is_whole and size.extent > largest and max(held.forward, held.backward) > room > 0):
+        return None
+    return CompileRequest(CallMemory(0, rounded(room, 5), 0), sizes, 1)
 
 
 def rounded(size: int, digits: int) -> int:
@@ -79,7 +99,8 @@ def early_shortfall(profile: Profile, option: PlanOption, held: Inventory) -> st
     parts = Parts(held.model_bytes + held.state_bytes, 0, max(held.gradient_bytes - own, 0), own)
     if sum(parts) <= profile.limit_bytes:
         return None
-    return out_of_reach(profile.limit_bytes, parts._replace(kept=kept)) + about_logits(logits)
+    text = out_of_reach(profile.limit_bytes, parts._replace(kept=kept))
+    return text + about_host(option.offloaded_bytes, profile.host) + about_logits(logits)
 
 
 def _repeats(graph: GraphProfile) -> int:

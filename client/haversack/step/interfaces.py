@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
-from haversack.step.profile import CompileRequest, GraphProfile, Profile, Size
+from haversack.step.profile import CompileRequest, GraphProfile, HostRoom, Profile, Size
 
 
 class Reading(NamedTuple):
@@ -58,6 +58,9 @@ class Allocator(Protocol):
 
     def release(self) -> None:
         """Give the device back all that is cached."""
+
+    def restart_reading(self) -> None:
+        """After saved tensors have left the device, before the call that needed their room."""
 
     def claim(self, size: int | None) -> None:
         """Tell others on the device what is enough for this job. None asks for all it can get."""
@@ -139,8 +142,27 @@ class Saved(Protocol):
 
     def is_held(self) -> bool: ...
 
-    def spill(self) -> bool:
-        """Move it to the host until it is needed. Returns whether that could be done."""
+    def send(self) -> bool:
+        """Begin to copy it to the host. Returns whether any of it goes."""
+
+    def release(self) -> None:
+        """Free it on the device, as soon as the copy has ended."""
+
+    def fetch(self) -> None:
+        """Begin the copy back. Otherwise that begins when it is read."""
+
+
+class Host(Protocol):
+    """The memory that a device offloads to."""
+
+    @property
+    def room(self) -> HostRoom: ...
+
+    def take_peak(self) -> int:
+        """The most that was offloaded at once, since this was last asked."""
+
+    def release(self) -> None:
+        """Give the system back what is pinned, if none of it is in use."""
 
 
 class Store(Protocol):

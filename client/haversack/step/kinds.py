@@ -101,7 +101,8 @@ class Kinds:
         return Microbatch(seen.calls, tuple(outside.tolist()))
 
     def _kind_of(self, seen: Microbatch) -> _Kind:
-        order = tuple((call.graph, call.forward, call.backward) for call in seen.calls)
+        # A backward pass that an error has ended has fewer moments.
+        order = len(seen.outside), *((c.graph, c.forward, c.backward) for c in seen.calls)
         key = order, seen.carried_bytes > self._noticeable
         if key not in self._kinds and len(self._kinds) >= self._params.most_kinds:
             del self._kinds[min(self._kinds, key=lambda each: self._kinds[each].count)]

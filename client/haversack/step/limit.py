@@ -1,4 +1,4 @@
-"""The forms in which a user gives the memory of a job."""
+"""The forms in which a user gives the memory of a job, on its device and on the host."""
 
 import numbers
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from haversack.peak import PERCENT
 from haversack.sizes import parse_size
 
 _FORMS = 'memory takes "auto", bytes, a size like "70GiB", or a share of the device like "90%"'
+_OFFLOAD_FORMS = 'offload takes "auto", a size of host memory like "200GiB", or False ("never")'
 
 
 @dataclass(frozen=True)
@@ -36,3 +37,25 @@ class Memory:
         if int(value) < 1 << 10:
             raise ValueError(f"memory={value!r} is under 1 KiB: add a unit, like 70GiB")
         return cls(size=int(value))
+
+
+@dataclass(frozen=True)
+class Offload:
+    """The host memory that a job may offload to. None for its share, and only as a last resort."""
+
+    size: int | None = None
+
+    @classmethod
+    def parse(cls, value: object) -> "Offload":
+        if isinstance(value, str):
+            if (text := value.strip().lower()) in ("auto", "never"):
+                return cls(None if text == "auto" else 0)
+            try:
+                value = parse_size(value)
+            except ValueError:
+                raise ValueError(f"{_OFFLOAD_FORMS}, not {value!r}") from None
+        if value is True or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{_OFFLOAD_FORMS}, not {value!r}")
+        if value and int(value) < 1 << 10:
+            raise ValueError(f"offload={value!r} is under 1 KiB: add a unit, like 200GiB")
+        return cls(int(value))

@@ -21,6 +21,8 @@ class Params:
     """Others may take this share of the reserve before the limit falls."""
     steps_to_regain: int = 20
     """Memory that others gave back must stay free this long, since they may want it again."""
+    steps_to_unpin: int = 20
+    """The host's pinned memory is given back after so many steps without offloading."""
     crowded_share: float = 0.5
     """Below this, neither fragmentation nor a CUDA graph's pool can end a job."""
     fragmentation_margin: float = 0.01
@@ -43,6 +45,10 @@ class Params:
     """That plan had room to spare only up to this multiple of its own size."""
     repeats_without_weights: int = 8
     """The calls to expect of a graph whose share of the model cannot be told from its weights."""
+    block_margin: float = 0.5
+    """The share of what a block saves that its passes are taken to need besides."""
+    offloading_aim: float = 0.9
+    """A first plan that offloads aims at this share of its room, since more is still to come."""
     bytes_a_logit: int = 10
     """What an uncompiled loss adds: three float32 tensors at once, for which logits make way."""
     heavy_loss_share: float = 0.1

@@ -126,6 +126,8 @@ class StepPlanner:
         return assignment.is_compiled and not assignment.cost and assignment.peak_bytes <= crowded
 
     def _check_capture(self, sizes: SizeRange, may_compile: bool) -> None:
+        if sizes.assignment and sizes.assignment.host_bytes:
+            self.capture.refuse("it would have to offload, and those copies cannot be captured")
         if not (may_compile and (assignment := sizes.assignment)) or self._is_ample(assignment):
             return
         if self.ranges.sizes_vary(sizes.first):
@@ -134,10 +136,12 @@ class StepPlanner:
             self.capture.refuse("no plan leaves room for their private pool")
 
 
-def request_for(wanted: PlanOption, size: Size, sizes: tuple[int, ...]) -> CompileRequest:
+def request_for(
+    wanted: PlanOption, size: Size, sizes: tuple[int, ...], calls: int
+) -> CompileRequest:
     """To compile a graph, at the size of this call, for the room that was set aside for it."""
     held = wanted.held
     room = (
         each * size.extent // wanted.extent for each in (held.forward, held.saved, held.backward)
     )
-    return CompileRequest(CallMemory(*room), sizes)
+    return CompileRequest(CallMemory(*room), sizes, calls=calls)

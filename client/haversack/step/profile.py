@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeVar
+
+from haversack_solver.columns import Column
+from haversack_solver.peak.stages import TRAFFIC
 
 Rows = tuple[tuple[int, ...], ...]
+Bytes = TypeVar("Bytes", int, Column)
 MOST_POWER = 8
 """Of a dim, in the size of a tensor."""
 
@@ -55,8 +59,25 @@ class CompileRequest:
     repeats: int = 0
     """While the step is unknown: how many calls like it to expect. PyTorch's own plan is then used
     if that many fit in `room.backward`, and otherwise the one with which they hold least. That
-    one makes no costly rewrite, if they fit in `room.forward` without.
+    one makes no costly rewrite, if they fit in `room.forward` without. It offloads only if it
+    does not fit in `room.saved`, and never if that is 0.
     """
+    calls: int = field(default=1, compare=False, repr=False)
+    """How many calls are to share the host's memory."""
+
+
+@dataclass(frozen=True)
+class HostRoom:
+    """What plans may offload, and how fast."""
+
+    limit_bytes: int = 0
+    gigabytes_per_second: int = 1
+    is_last_resort: bool = True
+    """Whether they offload only if nothing else fits, and not wherever it is cheaper."""
+
+    def time_for(self, size: Bytes) -> Bytes:
+        """Of one copy, in picoseconds."""
+        return size * 1000 // self.gigabytes_per_second
 
 
 CHECKPOINTED = CompileRequest(CallMemory(0, 0, 0), (), 1)
@@ -114,6 +135,10 @@ class PlanOption:
     growth: Growth | None = None
     rewrites: tuple[str, ...] = ()
     """What is changed in the graph besides its loss, in words."""
+    offloaded_bytes: int = 0
+    """What the graph itself moves to the host and back, as it runs."""
+    offloads_saved: bool = False
+    """Whether all that it saves, and its input, is moved there after it has run."""
 
 
 @dataclass
@@ -128,6 +153,8 @@ class GraphProfile:
     """Of the logits that it returns beside a loss that could be cut into chunks."""
     work: int = 0
     """The estimated picoseconds of both passes at `extent`, with no limit. 0 if unknown."""
+    input_bytes: int = 0
+    """Of the activations that a call is given, at `extent`. They count as outside the call."""
 
     @property
     def is_block(self) -> bool:
@@ -140,6 +167,28 @@ class GraphProfile:
 
     def option_for(self, request: CompileRequest | None) -> PlanOption:
         return next(option for option in self.options if option.request == request)
+
+    def movable_bytes(self, option: PlanOption, size: Size) -> int:
+        """What could be moved to the host after a call. Of a block, that is only its input."""
+        given = self.input_bytes * size.extent // self.extent
+        if self.is_block:
+            return given * (option.request == CHECKPOINTED)
+        return given + self.held(option, size).saved
+
+    def away_bytes(self, option: PlanOption, size: Size) -> int:
+        """What is moved."""
+        return self.movable_bytes(option, size) if option.offloads_saved else 0
+
+    def host_bytes(self, option: PlanOption, size: Size) -> int:
+        return option.offloaded_bytes * size.extent // option.extent + self.away_bytes(option, size)
+
+    def offloading(self, option: PlanOption, host: HostRoom) -> PlanOption:
+        """With `offloads_saved`. Its copies run beside a call that is taken to be like itself."""
+        copy = host.time_for(self.movable_bytes(option, Size(option.extent)))
+        forward = self.work * option.extent // self.extent // 3
+        waiting = max(copy - forward, 0) + max(copy - 2 * forward - option.cost, 0)
+        cost = option.cost + waiting + copy // TRAFFIC + 1
+        return replace(option, cost=cost, offloads_saved=True)
 
     def held(self, option: PlanOption, size: Size) -> CallMemory:
         """Without dims it errs on the safe side: the weights' gradients grow, but never shrink."""
@@ -189,6 +238,7 @@ class Profile:
     microbatches: list[Microbatch] = field(default_factory=list)
     compilations: int = 0
     """Those of this run, which tells when the options have changed."""
+    host: HostRoom = HostRoom()
 
     @property
     def base_bytes(self) -> int:
@@ -209,6 +259,12 @@ class Profile:
         estimates = estimates or [option for option in graph.options if not option.request]
         graph.options = [*kept, *estimates, own]
         return own
+
+    def current(self, key: str, option: PlanOption) -> PlanOption:
+        """With its latest figures. A request may have been compiled or measured again since."""
+        graph = self.graphs[key]
+        own = graph.option_for(option.request)
+        return graph.offloading(own, self.host) if option.offloads_saved else own
 
     def target_for(self, limit: int) -> int:
         return limit * (1000 - self.overhead) // 1000

@@ -36,6 +36,10 @@ class SizeRange:
     is_waiting: bool = False
     """Whether a compilation is due, but too many have been made lately."""
 
+    def calls_of(self, graph: str) -> int:
+        calls = self.assignment.seen.calls if self.assignment else ()
+        return max(sum(call.graph == graph for call in calls), 1)
+
 
 class SizeRanges:
     def __init__(self, profile: Profile, allocate: Allocate, params: Params) -> None:
@@ -141,7 +145,7 @@ class SizeRanges:
         if (
             used <= 1
             and self.sizes_vary(sizes.first)
-            and not (best.recomputed_share or best.loss_chunks or best.rewrites)
+            and not (best.recomputed_share or best.loss_chunks or best.rewrites or best.host_bytes)
         ):
             return set()  # It repeats only elementwise work, and this size may not recur.
         pairs = zip(calls, best.options, strict=True)
@@ -171,9 +175,11 @@ class SizeRanges:
         is_alike = graphs == [call.graph for call in old.seen.calls]
         if not (is_alike and old.is_compiled and new.is_compiled):
             return new
-        # A request may have been compiled again since, with other figures.
         pairs = zip(graphs, old.options, strict=True)
-        kept = replace(new, options=[new.profile.graphs[g].option_for(o.request) for g, o in pairs])
+        kept = replace(new, options=[new.profile.current(graph, o) for graph, o in pairs])
+        host = new.profile.host
+        if kept.host_bytes > (host.limit_bytes if new.host_bytes else 0):
+            return new
         most = max(new.profile.target_bytes * (1 + params.tolerated_excess), new.planned_peak_bytes)
         is_cheap = kept.cost <= (1 + params.tolerated_cost) * new.cost
         return kept if is_cheap and kept.planned_peak_bytes <= most else new

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from haversack.recordings.forms import about_logits, in_words
 from haversack.sizes import format_size
 from haversack.step.assignment import Assignment
+from haversack.step.profile import HostRoom
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class StepReport:
     """The most that the allocator had taken from the device, or None on a CPU."""
     rewrites: tuple[str, ...] = ()
     """What else is changed in its graphs, in words, such as an MLP that is computed in chunks."""
+    offloaded_bytes: int = 0
+    """The most that it kept on the host at once."""
 
     def __str__(self) -> str:
         reserved = f", {format_size(self.reserved_bytes)} reserved" if self.reserved_bytes else ""
@@ -38,7 +41,7 @@ class StepReport:
             f"of which {format_size(self.resident_bytes)} is held between steps, "
             f"recomputes {self.recomputed_share:.0%}"
         )
-        return ", ".join([line, *in_words(self.loss_chunks, self.rewrites)])
+        return ", ".join([line, *in_words(self.loss_chunks, self.rewrites, self.offloaded_bytes)])
 
 
 class Parts(NamedTuple):
@@ -79,7 +82,18 @@ def shortfall(assignment: Assignment, limit: int, model_bytes: int | None = None
     rest = profile.carried_bytes + seen.carried_bytes + seen.outside[moment]
     model = min(model_bytes or profile.resident_bytes, profile.resident_bytes)
     parts = Parts(model, profile.resident_bytes - model, max(rest, 0), graphs + min(rest, 0))
-    return out_of_reach(limit, parts) + about_logits(assignment.returned_bytes)
+    host = about_host(assignment.host_bytes, profile.host)
+    return out_of_reach(limit, parts) + host + about_logits(assignment.returned_bytes)
+
+
+def about_host(offloaded_bytes: int, host: HostRoom) -> str:
+    """A sentence to go on from one that says that a limit is out of reach."""
+    if not offloaded_bytes:
+        return ""
+    return (
+        f". That is with {format_size(offloaded_bytes)} offloaded, of the "
+        f"{format_size(host.limit_bytes)} of host memory that this rank may take (see --offload)"
+    )
 
 
 def out_of_reach(limit: int, parts: Parts) -> str:

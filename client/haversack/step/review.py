@@ -45,7 +45,12 @@ class Review:
             self._notices.exceeded(step, observed.peak_bytes, limit, cause)
 
     def report(
-        self, observed: Observation, planned: int | None, stays: bool, reserved: int | None
+        self,
+        observed: Observation,
+        planned: int | None,
+        stays: bool,
+        reserved: int | None,
+        offloaded: int,
     ) -> StepReport:
         ran, profile = self._as_it_ran(observed), self._profile
         return StepReport(
@@ -59,6 +64,7 @@ class Review:
             ran.loss_chunks,
             reserved,
             ran.rewrites,
+            offloaded,
         )
 
     def _as_it_ran(self, observed: Observation) -> Assignment:

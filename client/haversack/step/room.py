@@ -6,7 +6,7 @@ the allocator is seen to lose, and the limit falls when others take the device's
 
 from __future__ import annotations
 
-from haversack.step.interfaces import Capacity, Meter
+from haversack.step.interfaces import Capacity, Host, Meter
 from haversack.step.params import Params
 from haversack.step.profile import Profile
 
@@ -22,12 +22,12 @@ def limit_on(device: Capacity, params: Params, is_capped: bool) -> int:
 class Room:
     """It keeps the limit and the overhead in the job's profile."""
 
-    def __init__(self, meter: Meter, profile: Profile, params: Params) -> None:
+    def __init__(self, meter: Meter, profile: Profile, params: Params, host: Host | None) -> None:
         self._meter, self._profile, self._params = meter, profile, params
         self._allocator = meter.allocator
         self._higher_limits: list[int] = []
         self._has_tidied = self._was_steady = self._was_crowded = False
-        self._rested = 0
+        self._host, self._rested, self._steps_at_home = host, 0, 0
 
     @property
     def is_doubted(self) -> bool:
@@ -68,6 +68,17 @@ class Room:
         rests = is_ample and not self._was_crowded
         self._rested = (self._rested + 1) % self._params.ample_watch_period if rests else 0
         return self._rested > 0
+
+    def take_offloaded(self) -> int:
+        """The most that the host has held, in the microbatch that has just ended."""
+        if offloaded := self._host.take_peak() if self._host else 0:
+            self._steps_at_home = 0
+        return offloaded
+
+    def step_ends(self) -> None:
+        self._steps_at_home += 1
+        if self._host and self._steps_at_home == self._params.steps_to_unpin:
+            self._host.release()
 
     def is_crowded(self, size: int) -> bool:
         return size > self._params.crowded_share * self._profile.limit_bytes

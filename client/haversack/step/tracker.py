@@ -2,35 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from haversack.step import first_step
 from haversack.step.interfaces import Meter, Reading, Saved
+from haversack.step.offloading import Offloading
 from haversack.step.params import Params
-from haversack.step.profile import Call, CallMemory, Microbatch, PlanOption, Profile, Size
-
-
-@dataclass(eq=False)
-class RunningCall:
-    graph: str
-    size: Size
-    option: PlanOption
-    held: CallMemory
-    forward: int
-    backward: int | None = None
-    """Its two moments."""
-    saved: Saved | None = None
-    retained: list[int] = field(default_factory=list)
-    """The moments in which a backward pass ran through it, and kept the graph."""
-    allows_retaining: bool = False
-    """Whether `held` is that of such a pass, and so too high for one that frees what was saved."""
-    dropped: int | None = None
-    spilled: int | None = None
-    """The last moment in which the device held what it saved, if that came early."""
-
-    @property
-    def is_waiting(self) -> bool:
-        return self.backward is None and self.saved is not None and self.saved.is_held()
+from haversack.step.profile import Call, Microbatch, PlanOption, Profile, Size
+from haversack.step.running import RunningCall
 
 
 @dataclass(frozen=True)
@@ -44,9 +23,12 @@ class Observation:
 
 
 class Tracker:
-    def __init__(self, meter: Meter | None) -> None:
+    def __init__(self, profile: Profile, meter: Meter | None, params: Params) -> None:
         """With a meter, which has been started, the microbatch is measured."""
-        self._meter = meter
+        self._profile, self._meter, self._params = profile, meter, params
+        self._offloading = Offloading()
+        self.is_unforeseen = False
+        """Whether no plan covers the rest of it, so that calls make room for themselves."""
         self.calls: list[RunningCall] = []
         self._moment = 0
         self._in_backward: RunningCall | None = None
@@ -57,7 +39,11 @@ class Tracker:
 
     def holding(self) -> dict[RunningCall, int]:
         """The calls that run or wait, each with the most that it is planned to hold meanwhile."""
-        held = {call: call.held.saved for call in self.calls if call.is_waiting}
+        held = {
+            call: max(call.held.saved - call.movable_bytes * (call.left is not None), 0)
+            for call in self.calls
+            if call.is_waiting
+        }
         if self._in_backward:
             held[self._in_backward] = self._in_backward.held.backward
         if self.calls and self.calls[-1].forward == self._moment:
@@ -70,22 +56,37 @@ class Tracker:
         return self._mark()
 
     def forward_begins(
-        self, graph: str, size: Size, option: PlanOption, held: CallMemory
+        self, graph: str, size: Size, option: PlanOption, live: int | None = None
     ) -> RunningCall:
-        self.calls.append(RunningCall(graph, size, option, held, self._moment))
-        return self.calls[-1]
+        held = self._profile.graphs[graph].held(option, size)
+        self.calls.append(call := RunningCall(graph, size, option, held, self._moment))
+        self._make_room(call, live, max(held.forward, held.backward))
+        return call
 
     def forward_ends(self, call: RunningCall, saved: Saved | None) -> None:
+        self._offloading.arrive(self._moment + 1)
         self._mark()
         call.saved = saved
+        if self._profile.host.limit_bytes:
+            graph = self._profile.graphs[call.graph]
+            call.movable_bytes = graph.movable_bytes(call.option, call.size)
+            self._offloading.send(call)
 
     def backward_begins(self, call: RunningCall, keeps_graph: bool) -> None:
         self.backward_ends(self._in_backward)
+        following = self._waiting_before(call)
         if keeps_graph:
             call.retained.append(self._moment)
         elif call.backward is None:
-            self._mark()
+            live = self._mark()
             call.backward, self._in_backward = self._moment, call
+            coming = [c for c in (call, following) if c and c.left is not None and not c.returned]
+            need = call.held.backward - call.held.saved + sum(c.movable_bytes for c in coming)
+            self._make_room(call, live, need)
+            for each in (call, following):
+                if each and each.left is not None:
+                    each.returned = each.returned or self._moment
+        self._offloading.backward_begins(call, following)
 
     def backward_ends(self, call: RunningCall | None) -> None:
         if call is not None and call is self._in_backward:
@@ -96,12 +97,10 @@ class Tracker:
         call.dropped = self._moment if call.backward is None else None
 
     def spill(self, size: int) -> int:
-        """Moves about so much to the host, from the calls that will wait longest. Returns it."""
-        moved = 0
-        for call in self.calls:
-            if moved < size and call.is_waiting and call.spilled is None and call.saved:
-                call.spilled = self._moment if call.saved.spill() else None
-                moved += call.held.saved * (call.spilled is not None)
+        """Moves about so much to the host, before it is needed in this moment. Returns it."""
+        moved = self._offloading.spill(self.calls, size, self._moment)
+        if moved and self._meter and self._meter.allocator:
+            self._meter.allocator.restart_reading()
         return moved
 
     def abandon(self) -> None:
@@ -110,7 +109,7 @@ class Tracker:
         if meter is not None:
             meter.stop()
 
-    def finish(self, profile: Profile, carried_bytes: int, params: Params) -> Observation | None:
+    def finish(self, carried_bytes: int) -> Observation | None:
         """None unless the microbatch was measured to its end."""
         meter, self._meter = self._meter, None
         readings = [] if meter is None else meter.stop()
@@ -120,7 +119,7 @@ class Tracker:
             Call(c.graph, c.size, c.forward, c.backward or len(readings), c.dropped)
             for c in self.calls
         )
-        seen = Microbatch(calls, self._outside(readings, profile, params), carried_bytes)
+        seen = Microbatch(calls, self._outside(readings), carried_bytes)
         highest = max(range(len(readings)), key=lambda moment: readings[moment].peak)
         has_retained = any(call.retained for call in self.calls)
         has_backward = has_retained or any(call.backward for call in self.calls)
@@ -129,20 +128,35 @@ class Tracker:
             seen, options, readings[highest].peak, highest, has_backward, has_retained
         )
 
-    def _outside(
-        self, readings: list[Reading], profile: Profile, params: Params
-    ) -> tuple[int, ...]:
+    def _waiting_before(self, call: RunningCall) -> RunningCall | None:
+        if not self._profile.host.limit_bytes or call not in self.calls:
+            return None
+        earlier = self.calls[: self.calls.index(call)]
+        return next((each for each in reversed(earlier) if each.is_waiting), None)
+
+    def _make_room(self, call: RunningCall, live: int | None, need: int) -> None:
+        if self.is_unforeseen and live is not None and self._profile.host.limit_bytes:
+            if self._profile.graphs[call.graph].is_block:
+                need += int(self._params.block_margin * call.held.backward)
+            self.spill(live + need - self._profile.target_bytes)
+
+    def _outside(self, readings: list[Reading]) -> tuple[int, ...]:
+        profile, params = self._profile, self._params
         outside = [reading.peak - readings[0].start for reading in readings]
         changes, retained = [0] * (len(readings) + 1), [0] * len(readings)
         for call in self.calls:
             held, graph = call.held, profile.graphs[call.graph]
             end = len(readings) if call.dropped is None else call.dropped + 1
             changes[call.forward + 1] += held.saved
-            changes[call.spilled or call.backward or end] -= held.saved
+            changes[call.backward or end] -= held.saved
+            if call.left is not None:
+                changes[call.left] -= call.movable_bytes
+                changes[max(call.returned or end, call.left)] += call.movable_bytes
             is_scaled = abs(call.option.extent / call.size.extent - 1) > params.measurable_extent
             own = [(call.forward, held.forward, 0)]
             if call.backward:
-                own.append((call.backward, held.backward, 0 if call.spilled else held.saved))
+                late = call.movable_bytes * (call.returned == call.backward)
+                own.append((call.backward, held.backward, held.saved - late))
             may_hold_less = is_scaled or call.allows_retaining
             for moment, expected, there in own:
                 rise = readings[moment].peak - readings[moment].start

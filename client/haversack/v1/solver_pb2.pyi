@@ -68,7 +68,7 @@ class SolveResponse(_message.Message):
     def __init__(self, saved: _Optional[_Iterable[int]] = ..., memory_used: _Optional[_Union[Number, _Mapping]] = ..., runtime_saved: _Optional[_Union[Number, _Mapping]] = ..., optimal: bool = ..., upper_bound: _Optional[_Union[Number, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class Graph(_message.Message):
-    __slots__ = ("forward_operations", "flops", "moved_bytes", "scratch_bytes", "sizes", "producers", "readers", "read_tensors", "outputs", "must_save", "never_save", "fused", "costs", "save_costs", "fused_differently", "in_place", "corrections")
+    __slots__ = ("forward_operations", "flops", "moved_bytes", "scratch_bytes", "sizes", "producers", "readers", "read_tensors", "outputs", "must_save", "never_save", "fused", "costs", "save_costs", "fused_differently", "in_place", "corrections", "host_bytes", "transfer_costs", "stage_starts", "stage_costs")
     FORWARD_OPERATIONS_FIELD_NUMBER: _ClassVar[int]
     FLOPS_FIELD_NUMBER: _ClassVar[int]
     MOVED_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -86,6 +86,10 @@ class Graph(_message.Message):
     FUSED_DIFFERENTLY_FIELD_NUMBER: _ClassVar[int]
     IN_PLACE_FIELD_NUMBER: _ClassVar[int]
     CORRECTIONS_FIELD_NUMBER: _ClassVar[int]
+    HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_COSTS_FIELD_NUMBER: _ClassVar[int]
+    STAGE_STARTS_FIELD_NUMBER: _ClassVar[int]
+    STAGE_COSTS_FIELD_NUMBER: _ClassVar[int]
     forward_operations: int
     flops: _containers.RepeatedScalarFieldContainer[int]
     moved_bytes: _containers.RepeatedScalarFieldContainer[int]
@@ -103,24 +107,30 @@ class Graph(_message.Message):
     fused_differently: _containers.RepeatedScalarFieldContainer[int]
     in_place: _containers.RepeatedScalarFieldContainer[int]
     corrections: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, forward_operations: _Optional[int] = ..., flops: _Optional[_Iterable[int]] = ..., moved_bytes: _Optional[_Iterable[int]] = ..., scratch_bytes: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ..., producers: _Optional[_Iterable[int]] = ..., readers: _Optional[_Iterable[int]] = ..., read_tensors: _Optional[_Iterable[int]] = ..., outputs: _Optional[_Iterable[int]] = ..., must_save: _Optional[_Iterable[int]] = ..., never_save: _Optional[_Iterable[int]] = ..., fused: _Optional[_Iterable[int]] = ..., costs: _Optional[_Iterable[int]] = ..., save_costs: _Optional[_Iterable[int]] = ..., fused_differently: _Optional[_Iterable[int]] = ..., in_place: _Optional[_Iterable[int]] = ..., corrections: _Optional[_Iterable[int]] = ...) -> None: ...
+    host_bytes: int
+    transfer_costs: _containers.RepeatedScalarFieldContainer[int]
+    stage_starts: _containers.RepeatedScalarFieldContainer[int]
+    stage_costs: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, forward_operations: _Optional[int] = ..., flops: _Optional[_Iterable[int]] = ..., moved_bytes: _Optional[_Iterable[int]] = ..., scratch_bytes: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ..., producers: _Optional[_Iterable[int]] = ..., readers: _Optional[_Iterable[int]] = ..., read_tensors: _Optional[_Iterable[int]] = ..., outputs: _Optional[_Iterable[int]] = ..., must_save: _Optional[_Iterable[int]] = ..., never_save: _Optional[_Iterable[int]] = ..., fused: _Optional[_Iterable[int]] = ..., costs: _Optional[_Iterable[int]] = ..., save_costs: _Optional[_Iterable[int]] = ..., fused_differently: _Optional[_Iterable[int]] = ..., in_place: _Optional[_Iterable[int]] = ..., corrections: _Optional[_Iterable[int]] = ..., host_bytes: _Optional[int] = ..., transfer_costs: _Optional[_Iterable[int]] = ..., stage_starts: _Optional[_Iterable[int]] = ..., stage_costs: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PlanPeakRequest(_message.Message):
-    __slots__ = ("graph", "peak_bytes", "effort", "required_revision", "start")
+    __slots__ = ("graph", "peak_bytes", "effort", "required_revision", "start", "start_offloaded")
     GRAPH_FIELD_NUMBER: _ClassVar[int]
     PEAK_BYTES_FIELD_NUMBER: _ClassVar[int]
     EFFORT_FIELD_NUMBER: _ClassVar[int]
     REQUIRED_REVISION_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
+    START_OFFLOADED_FIELD_NUMBER: _ClassVar[int]
     graph: Graph
     peak_bytes: int
     effort: int
     required_revision: int
     start: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, graph: _Optional[_Union[Graph, _Mapping]] = ..., peak_bytes: _Optional[int] = ..., effort: _Optional[int] = ..., required_revision: _Optional[int] = ..., start: _Optional[_Iterable[int]] = ...) -> None: ...
+    start_offloaded: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, graph: _Optional[_Union[Graph, _Mapping]] = ..., peak_bytes: _Optional[int] = ..., effort: _Optional[int] = ..., required_revision: _Optional[int] = ..., start: _Optional[_Iterable[int]] = ..., start_offloaded: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PlanPeakResponse(_message.Message):
-    __slots__ = ("saved", "peak_bytes", "fits", "stats", "revision", "cost", "lower_bound", "out_of_reach")
+    __slots__ = ("saved", "peak_bytes", "fits", "stats", "revision", "cost", "lower_bound", "out_of_reach", "offloaded", "knows_offloading")
     SAVED_FIELD_NUMBER: _ClassVar[int]
     PEAK_BYTES_FIELD_NUMBER: _ClassVar[int]
     FITS_FIELD_NUMBER: _ClassVar[int]
@@ -129,6 +139,8 @@ class PlanPeakResponse(_message.Message):
     COST_FIELD_NUMBER: _ClassVar[int]
     LOWER_BOUND_FIELD_NUMBER: _ClassVar[int]
     OUT_OF_REACH_FIELD_NUMBER: _ClassVar[int]
+    OFFLOADED_FIELD_NUMBER: _ClassVar[int]
+    KNOWS_OFFLOADING_FIELD_NUMBER: _ClassVar[int]
     saved: _containers.RepeatedScalarFieldContainer[int]
     peak_bytes: int
     fits: bool
@@ -137,7 +149,9 @@ class PlanPeakResponse(_message.Message):
     cost: int
     lower_bound: int
     out_of_reach: bool
-    def __init__(self, saved: _Optional[_Iterable[int]] = ..., peak_bytes: _Optional[int] = ..., fits: bool = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., revision: _Optional[int] = ..., cost: _Optional[int] = ..., lower_bound: _Optional[int] = ..., out_of_reach: bool = ...) -> None: ...
+    offloaded: _containers.RepeatedScalarFieldContainer[int]
+    knows_offloading: bool
+    def __init__(self, saved: _Optional[_Iterable[int]] = ..., peak_bytes: _Optional[int] = ..., fits: bool = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., revision: _Optional[int] = ..., cost: _Optional[int] = ..., lower_bound: _Optional[int] = ..., out_of_reach: bool = ..., offloaded: _Optional[_Iterable[int]] = ..., knows_offloading: bool = ...) -> None: ...
 
 class PlanFrontierRequest(_message.Message):
     __slots__ = ("graph", "effort", "required_revision")
@@ -150,29 +164,33 @@ class PlanFrontierRequest(_message.Message):
     def __init__(self, graph: _Optional[_Union[Graph, _Mapping]] = ..., effort: _Optional[int] = ..., required_revision: _Optional[int] = ...) -> None: ...
 
 class PlanFrontierResponse(_message.Message):
-    __slots__ = ("points", "stats", "revision")
+    __slots__ = ("points", "stats", "revision", "knows_offloading")
     POINTS_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
+    KNOWS_OFFLOADING_FIELD_NUMBER: _ClassVar[int]
     points: _containers.RepeatedCompositeFieldContainer[FrontierPoint]
     stats: Stats
     revision: int
-    def __init__(self, points: _Optional[_Iterable[_Union[FrontierPoint, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., revision: _Optional[int] = ...) -> None: ...
+    knows_offloading: bool
+    def __init__(self, points: _Optional[_Iterable[_Union[FrontierPoint, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., revision: _Optional[int] = ..., knows_offloading: bool = ...) -> None: ...
 
 class FrontierPoint(_message.Message):
-    __slots__ = ("saved", "peak_bytes", "cost", "lower_bound")
+    __slots__ = ("saved", "peak_bytes", "cost", "lower_bound", "offloaded")
     SAVED_FIELD_NUMBER: _ClassVar[int]
     PEAK_BYTES_FIELD_NUMBER: _ClassVar[int]
     COST_FIELD_NUMBER: _ClassVar[int]
     LOWER_BOUND_FIELD_NUMBER: _ClassVar[int]
+    OFFLOADED_FIELD_NUMBER: _ClassVar[int]
     saved: _containers.RepeatedScalarFieldContainer[int]
     peak_bytes: int
     cost: int
     lower_bound: int
-    def __init__(self, saved: _Optional[_Iterable[int]] = ..., peak_bytes: _Optional[int] = ..., cost: _Optional[int] = ..., lower_bound: _Optional[int] = ...) -> None: ...
+    offloaded: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, saved: _Optional[_Iterable[int]] = ..., peak_bytes: _Optional[int] = ..., cost: _Optional[int] = ..., lower_bound: _Optional[int] = ..., offloaded: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class AllocateRequest(_message.Message):
-    __slots__ = ("rooms", "call_graphs", "forward_moments", "backward_moments", "graphs", "forward_bytes", "saved_bytes", "backward_bytes", "costs", "ready", "required_revision")
+    __slots__ = ("rooms", "call_graphs", "forward_moments", "backward_moments", "graphs", "forward_bytes", "saved_bytes", "backward_bytes", "costs", "ready", "required_revision", "offloaded_bytes", "host_bytes", "host_limit_bytes")
     ROOMS_FIELD_NUMBER: _ClassVar[int]
     CALL_GRAPHS_FIELD_NUMBER: _ClassVar[int]
     FORWARD_MOMENTS_FIELD_NUMBER: _ClassVar[int]
@@ -184,6 +202,9 @@ class AllocateRequest(_message.Message):
     COSTS_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     REQUIRED_REVISION_FIELD_NUMBER: _ClassVar[int]
+    OFFLOADED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HOST_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
     rooms: _containers.RepeatedScalarFieldContainer[int]
     call_graphs: _containers.RepeatedScalarFieldContainer[int]
     forward_moments: _containers.RepeatedScalarFieldContainer[int]
@@ -195,29 +216,36 @@ class AllocateRequest(_message.Message):
     costs: _containers.RepeatedScalarFieldContainer[int]
     ready: _containers.RepeatedScalarFieldContainer[bool]
     required_revision: int
-    def __init__(self, rooms: _Optional[_Iterable[int]] = ..., call_graphs: _Optional[_Iterable[int]] = ..., forward_moments: _Optional[_Iterable[int]] = ..., backward_moments: _Optional[_Iterable[int]] = ..., graphs: _Optional[_Iterable[int]] = ..., forward_bytes: _Optional[_Iterable[int]] = ..., saved_bytes: _Optional[_Iterable[int]] = ..., backward_bytes: _Optional[_Iterable[int]] = ..., costs: _Optional[_Iterable[int]] = ..., ready: _Optional[_Iterable[bool]] = ..., required_revision: _Optional[int] = ...) -> None: ...
+    offloaded_bytes: _containers.RepeatedScalarFieldContainer[int]
+    host_bytes: _containers.RepeatedScalarFieldContainer[int]
+    host_limit_bytes: int
+    def __init__(self, rooms: _Optional[_Iterable[int]] = ..., call_graphs: _Optional[_Iterable[int]] = ..., forward_moments: _Optional[_Iterable[int]] = ..., backward_moments: _Optional[_Iterable[int]] = ..., graphs: _Optional[_Iterable[int]] = ..., forward_bytes: _Optional[_Iterable[int]] = ..., saved_bytes: _Optional[_Iterable[int]] = ..., backward_bytes: _Optional[_Iterable[int]] = ..., costs: _Optional[_Iterable[int]] = ..., ready: _Optional[_Iterable[bool]] = ..., required_revision: _Optional[int] = ..., offloaded_bytes: _Optional[_Iterable[int]] = ..., host_bytes: _Optional[_Iterable[int]] = ..., host_limit_bytes: _Optional[int] = ...) -> None: ...
 
 class AllocateResponse(_message.Message):
-    __slots__ = ("options", "fits", "stats", "revision")
+    __slots__ = ("options", "fits", "stats", "revision", "knows_offloading")
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     FITS_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
+    KNOWS_OFFLOADING_FIELD_NUMBER: _ClassVar[int]
     options: _containers.RepeatedScalarFieldContainer[int]
     fits: bool
     stats: Stats
     revision: int
-    def __init__(self, options: _Optional[_Iterable[int]] = ..., fits: bool = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., revision: _Optional[int] = ...) -> None: ...
+    knows_offloading: bool
+    def __init__(self, options: _Optional[_Iterable[int]] = ..., fits: bool = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., revision: _Optional[int] = ..., knows_offloading: bool = ...) -> None: ...
 
 class ReportStepRequest(_message.Message):
-    __slots__ = ("limit_bytes", "measured_bytes", "recomputed_share")
+    __slots__ = ("limit_bytes", "measured_bytes", "recomputed_share", "offloaded_bytes")
     LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
     MEASURED_BYTES_FIELD_NUMBER: _ClassVar[int]
     RECOMPUTED_SHARE_FIELD_NUMBER: _ClassVar[int]
+    OFFLOADED_BYTES_FIELD_NUMBER: _ClassVar[int]
     limit_bytes: int
     measured_bytes: int
     recomputed_share: float
-    def __init__(self, limit_bytes: _Optional[int] = ..., measured_bytes: _Optional[int] = ..., recomputed_share: _Optional[float] = ...) -> None: ...
+    offloaded_bytes: int
+    def __init__(self, limit_bytes: _Optional[int] = ..., measured_bytes: _Optional[int] = ..., recomputed_share: _Optional[float] = ..., offloaded_bytes: _Optional[int] = ...) -> None: ...
 
 class ReportStepResponse(_message.Message):
     __slots__ = ()

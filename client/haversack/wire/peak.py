@@ -16,7 +16,9 @@ from haversack_solver.peak.timeline import simulate
 
 def _encode_graph(graph: Graph) -> pb.Graph:
     columns = {name: getattr(graph, name).tolist() for name in COLUMNS}
-    return pb.Graph(forward_operations=graph.forward_operations, **columns)
+    return pb.Graph(
+        forward_operations=graph.forward_operations, host_bytes=graph.host_bytes, **columns
+    )
 
 
 def _decode_graph(request: pb.PlanPeakRequest | pb.PlanFrontierRequest) -> tuple[Graph, int | None]:
@@ -25,7 +27,7 @@ def _decode_graph(request: pb.PlanPeakRequest | pb.PlanFrontierRequest) -> tuple
     rpc.check_lists(request.graph, COLUMNS, max(MAX_ENTRIES.values()))
     columns = {name: np.array(getattr(request.graph, name)) for name in COLUMNS}
     effort = request.effort if request.HasField("effort") else None
-    return Graph.of(request.graph.forward_operations, **columns), effort
+    return Graph.of(request.graph.forward_operations, request.graph.host_bytes, **columns), effort
 
 
 def _check_revision(revision: int, required: int) -> None:
@@ -49,14 +51,16 @@ def _encode_request(problem: GraphProblem, required_revision: int) -> bytes:
         effort=problem.effort,
         required_revision=required_revision,
         start=problem.start,
+        start_offloaded=problem.start_offloaded,
     ).SerializeToString()
 
 
 def _decode_request(data: bytes) -> GraphProblem:
     request = rpc.parse_request(pb.PlanPeakRequest, data)
     graph, effort = _decode_graph(request)
-    rpc.check_lists(request, ["start"], MAX_ENTRIES["tensor"])
-    return GraphProblem.of(graph, request.peak_bytes, effort=effort, start=request.start)
+    rpc.check_lists(request, ["start", "start_offloaded"], MAX_ENTRIES["tensor"])
+    start = {"start": request.start, "start_offloaded": request.start_offloaded}
+    return GraphProblem.of(graph, request.peak_bytes, effort=effort, **start)
 
 
 def _encode_reply(selection: Selection) -> bytes:
@@ -69,14 +73,18 @@ def _encode_reply(selection: Selection) -> bytes:
         cost=selection.cost,
         lower_bound=selection.lower_bound,
         out_of_reach=selection.out_of_reach,
+        offloaded=selection.offloaded,
+        knows_offloading=True,
     ).SerializeToString()
 
 
 def _decode_reply(data: bytes, problem: GraphProblem, required_revision: int) -> Selection:
     reply = rpc.parse_reply(pb.PlanPeakResponse, data)
     _check_revision(reply.revision, required_revision)
+    rpc.check_offloading(problem.graph.offloads, reply.knows_offloading)
     figures = reply.peak_bytes, reply.fits, reply.cost, reply.lower_bound, reply.out_of_reach
-    selection = Selection(tuple(reply.saved), *figures, rpc.decode_stats(reply.stats))
+    stats = rpc.decode_stats(reply.stats)
+    selection = Selection(tuple(reply.saved), *figures, stats, tuple(reply.offloaded))
     if reply.revision == 1:
         if not problem.graph.is_plain:
             raise RevisionMismatch(
@@ -105,24 +113,27 @@ def _encode_frontier(frontier: Frontier) -> bytes:
             peak_bytes=each.peak_bytes,
             cost=each.cost,
             lower_bound=each.lower_bound,
+            offloaded=each.offloaded,
         )
         for each in frontier.points
     ]
     stats = rpc.encode_stats(frontier.stats)
     return pb.PlanFrontierResponse(
-        points=points, stats=stats, revision=REVISION
+        points=points, stats=stats, revision=REVISION, knows_offloading=True
     ).SerializeToString()
 
 
 def _decode_frontier(data: bytes, problem: FrontierProblem, required_revision: int) -> Frontier:
     reply = rpc.parse_reply(pb.PlanFrontierResponse, data)
     _check_revision(reply.revision, required_revision)
+    rpc.check_offloading(problem.graph.offloads, reply.knows_offloading)
     if not reply.points:
         raise InvalidReply("the reply has no plan")
     stats, unlimited = rpc.decode_stats(reply.stats), GraphProblem.of(problem.graph, 0)
     points = (
         Selection(
-            tuple(each.saved), each.peak_bytes, True, each.cost, each.lower_bound, False, stats
+            *(tuple(each.saved), each.peak_bytes, True, each.cost, each.lower_bound, False),
+            *(stats, tuple(each.offloaded)),
         )
         for each in reply.points
     )

@@ -8,7 +8,7 @@ from typing import Generic, Protocol, TypeVar, cast
 
 from google.protobuf.message import DecodeError, Message
 
-from haversack.errors import InvalidReply, RevisionMismatch
+from haversack.errors import InvalidReply, OffloadingUnknown, RevisionMismatch
 from haversack.v1 import solver_pb2
 from haversack_solver import REVISION
 from haversack_solver.errors import InvalidProblem, LimitExceeded
@@ -78,6 +78,12 @@ def parse_request(kind: type[_MessageT], data: bytes) -> _MessageT:
         return kind.FromString(data)
     except DecodeError:
         raise InvalidProblem(f"the request is not a {kind.__name__} message") from None
+
+
+def check_offloading(is_asked: bool, is_known: bool) -> None:
+    """An older server ignores those fields, and answers another question."""
+    if is_asked and not is_known:
+        raise OffloadingUnknown("its release cannot plan offloading: upgrade the server")
 
 
 def check_lists(message: Message, names: Iterable[str], limit: int) -> None:

@@ -12,26 +12,34 @@ from haversack_solver.step.problem import COLUMNS, MAX_ENTRIES, Allocation, Step
 
 def _encode_request(problem: StepProblem, required_revision: int) -> bytes:
     columns = {name: getattr(problem, name).tolist() for name in COLUMNS}
-    return pb.AllocateRequest(required_revision=required_revision, **columns).SerializeToString()
+    return pb.AllocateRequest(
+        required_revision=required_revision, host_limit_bytes=problem.host_limit_bytes, **columns
+    ).SerializeToString()
 
 
 def _decode_request(data: bytes) -> StepProblem:
     request = rpc.parse_request(pb.AllocateRequest, data)
     rpc.check_revision(request.required_revision)
     rpc.check_lists(request, COLUMNS, max(MAX_ENTRIES.values()))
-    return StepProblem.of(**{name: np.array(getattr(request, name), np.int64) for name in COLUMNS})
+    columns = {name: np.array(getattr(request, name), np.int64) for name in COLUMNS}
+    return StepProblem.of(request.host_limit_bytes, **columns)
 
 
 def _encode_reply(allocation: Allocation) -> bytes:
     stats = rpc.encode_stats(allocation.stats)
     return pb.AllocateResponse(
-        options=allocation.options, fits=allocation.fits, stats=stats, revision=REVISION
+        options=allocation.options,
+        fits=allocation.fits,
+        stats=stats,
+        revision=REVISION,
+        knows_offloading=True,
     ).SerializeToString()
 
 
 def _decode_reply(data: bytes, problem: StepProblem, required_revision: int) -> Allocation:
     reply = rpc.parse_reply(pb.AllocateResponse, data)
     rpc.check_revision(required_revision, reply.revision)
+    rpc.check_offloading(problem.offloads, reply.knows_offloading)
     allocation = Allocation(tuple(reply.options), reply.fits, rpc.decode_stats(reply.stats))
     try:
         check(problem, allocation)

@@ -25,6 +25,8 @@ class Selection:
     out_of_reach: bool
     """Whether it is proven that no plan has the peak asked for."""
     stats: Stats = field(compare=False)
+    offloaded: tuple[int, ...] = ()
+    """Those of `saved` that wait on the host."""
 
     @property
     def gap(self) -> float:
@@ -67,6 +69,8 @@ class GraphPlan:
     """The chunks of rows that the loss is computed in, or 0 if it is left as it is."""
     rewrites: tuple[str, ...] = ()
     """What else is changed in the graph, in words, such as an MLP that is computed in chunks."""
+    offloaded_bytes: int = 0
+    """What waits for the backward pass on the host. It is no part of `saved_bytes`."""
 
     @classmethod
     def of(cls, problem: GraphProblem, selection: Selection, names: Sequence[str]) -> "GraphPlan":
@@ -79,14 +83,16 @@ class GraphPlan:
         cls, graph: Graph, timeline: Timeline, names: Sequence[str], fits: bool, stats: Stats
     ) -> "GraphPlan":
         flops = int(graph.flops[: graph.forward_operations].sum())
+        offloaded = int(graph.sizes[timeline.offloaded].sum())
         return cls(
             saved=tuple(names[tensor] for tensor in timeline.saved),
             peak_bytes=timeline.peak_bytes,
-            saved_bytes=int(graph.sizes[timeline.saved].sum()),
+            saved_bytes=int(graph.sizes[timeline.saved].sum()) - offloaded,
             recomputed_share=int(graph.flops[timeline.rerun].sum()) / max(flops, 1),
             fits=fits,
             stats=stats,
             cost=timeline.cost,
+            offloaded_bytes=offloaded,
         )
 
 
@@ -123,9 +129,13 @@ def undominated(plans: Sequence[_Plan]) -> list[_Plan]:
 
 def checked_timeline(problem: GraphProblem, selection: Selection) -> Timeline:
     """Simulate a selection, and raise `BadPlan` unless all that it claims is true."""
-    timeline = simulate(problem.graph, selection.saved)
+    timeline = simulate(problem.graph, selection.saved, selection.offloaded)
     if tuple(timeline.saved) != selection.saved:
         raise BadPlan("saved is not what the backward pass reads, within the graph's rules")
+    if tuple(timeline.offloaded) != selection.offloaded:
+        raise BadPlan("offloaded has a tensor that is not saved, or that cannot be away")
+    if problem.graph.sizes[timeline.offloaded].sum() > problem.graph.host_bytes:
+        raise BadPlan("what it offloads takes more than host_bytes")
     if timeline.peak_bytes != selection.peak_bytes:
         raise BadPlan(f"its peak is {timeline.peak_bytes} bytes, not {selection.peak_bytes}")
     if fits(problem, timeline.peak_bytes) != selection.fits:

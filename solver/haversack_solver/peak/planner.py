@@ -4,9 +4,12 @@ The bound's minimum cuts give plans to start from, and annealing mends and polis
 gap is closed. If that finds nothing within the limit, the peak is lowered first, with no regard to
 cost. That stage depends on the limit only in when it stops, so every limit at or above the lowest
 peak that it reports is reached.
+
+A plan that has some bytes on the host would fit a device that much larger without offloading, and
+cost no more there. So the bound for that larger device is a bound for the three-way choice too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -21,8 +24,12 @@ from haversack_solver.peak.params import PARAMS
 from haversack_solver.peak.problem import Graph
 from haversack_solver.peak.search import starts, state
 from haversack_solver.peak.search.annealer import Annealer
+from haversack_solver.peak.search.offloads import Offloads
 from haversack_solver.peak.search.state import NEVER
 from haversack_solver.workspace import Workspace
+
+# Offloading adds this many starts for each other one, counting their length.
+_PLANS_WITH_OFFLOADING = 3
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,7 @@ class Found:
     cost: int
     lower_bound: int
     out_of_reach: bool = False
+    offloaded: tuple[int, ...] = ()
 
 
 def bytes_needed(graph: Graph) -> int:
@@ -42,6 +50,7 @@ def bytes_needed(graph: Graph) -> int:
         PARAMS.frontier_peaks + 2 * PARAMS.frontier_savings + PARAMS.crossings
     ) * graph.forward_tensors
     simulation = 400 * (graph.operations + len(graph.sizes)) + 80 * len(graph.readers)
+    plans *= 1 + _PLANS_WITH_OFFLOADING * graph.offloads
     return state.bytes_needed(graph) + cuts.bytes_needed(graph) + 12 * plans + simulation
 
 
@@ -50,6 +59,7 @@ class Planner:
         workspace.charge(bytes_needed(graph))
         self._graph = graph
         self._annealer = Annealer(graph, workspace)
+        self._offloads = Offloads(graph)
         self.cuts = cuts.Cuts(graph, workspace)
         self.effort = PARAMS.default_work(len(self._annealer.choices)) if effort is None else effort
         self.stored = ~np.isin(np.arange(graph.forward_tensors), graph.fused)
@@ -75,9 +85,13 @@ class Planner:
 
     def found(self, marks: Array, bound: int = 0, out_of_reach: bool = False) -> Found:
         peak, cost = self._annealer.visit(marks)
-        saved = self._annealer.saved()
-        saved_bytes = int(self._graph.sizes[list(saved)].sum())
-        return Found(marks, saved, peak, saved_bytes, cost, bound, out_of_reach)
+        saved, offloaded, sizes = (
+            self._annealer.saved(),
+            self._annealer.offloaded(),
+            self._graph.sizes,
+        )
+        saved_bytes = int(sizes[list(saved)].sum() - sizes[list(offloaded)].sum())
+        return Found(marks, saved, peak, saved_bytes, cost, bound, out_of_reach, offloaded)
 
     def leanest(self, price: int) -> Found:
         """The cheapest plan at any peak, if each byte saved has this price in the cuts' units."""
@@ -85,10 +99,10 @@ class Planner:
         cut, value = self.cuts.cheapest({SAVED: price}, until)
         return self.found(cut.marks, 0 if price else self.cuts.units.to_cost(value))
 
-    def marks_of(self, saved: Sequence[int]) -> Array:
-        marks = np.zeros(self._graph.forward_tensors, bool)
-        marks[list(saved)] = True
-        return marks
+    def marks_of(self, saved: Sequence[int], offloaded: Sequence[int] = ()) -> Array:
+        marks = np.zeros((2, self._graph.forward_tensors), bool)
+        marks[0, list(saved)] = marks[1, list(offloaded)] = True
+        return marks.ravel() if len(offloaded) else marks[0]
 
     def warm_up(self) -> None:
         self.plan(0, [], self.effort)
@@ -104,7 +118,7 @@ class Planner:
             return peak
 
         annealer.begin(limit)
-        for marks in (self.stored, *known):
+        for marks in self._with_offloads([self.stored, *known, *self._stretches()]):
             try_out(marks)
         if not len(annealer.choices):
             return
@@ -116,12 +130,16 @@ class Planner:
         """Returns a lower bound, which is `NEVER` if no plan can fit."""
         annealer, units = self._annealer, self.cuts.units
         annealer.begin(limit)
-        room = units.of_bytes(limit)
+        room = units.of_bytes(limit + self._offloads.most_bytes)
         root = blend(self.cuts, room, units.total + 1, self._until(work, PARAMS.pricing_share))
         if root.bound > units.total:
             return NEVER
         bound, price = units.to_cost(root.bound), units.to_price(sum(root.prices.values()))
-        start = self._best_start(limit, price, [*known, *_roundings(root)])
+        plans = [*known, *_roundings(root)]
+        if self._offloads.most_bytes:
+            others, their_price = self._smaller_devices(limit, work)
+            plans, price = [*plans, *others, *self._stretches()], max(price, their_price)
+        start = self._best_start(limit, price, self._with_offloads(plans))
         given, rounds = annealer.best_cost, len(PARAMS.cheapening)
         for number, (heat, fall) in enumerate(PARAMS.cheapening, 1):
             if number == 2 and annealer.best_cost > bound + bound // PARAMS.open_gap:
@@ -135,7 +153,46 @@ class Planner:
             annealer.cheapen(work // rounds, heat, fall, price, goal)
         return bound
 
-    def _best_start(self, limit: int, price: Fraction, plans: Sequence[Array]) -> Array:
+    def _smaller_devices(self, limit: int, work: int) -> tuple[list[Array], Fraction]:
+        """Plans for the device alone, and for that with as much as can be offloaded unnoticed.
+
+        With them comes a guess at what a byte is worth.
+        """
+        units, plans = self.cuts.units, []
+        price = Fraction(*self._offloads.time) / PARAMS.least_price
+        for more in sorted({0, self._offloads.hidden_bytes(self._saved_by(self.stored))}):
+            until = self._until(work, PARAMS.pricing_share)
+            root = blend(self.cuts, units.of_bytes(limit + more), units.total + 1, until)
+            if root.bound <= units.total:
+                plans += _roundings(root)
+                price = units.to_price(sum(root.prices.values())) or price
+        return plans, price
+
+    def _stretches(self) -> list[Array]:
+        """Plans that are cut into equal stretches, with what crosses between them on the host."""
+        plans: list[Array] = []
+
+        def peak_of(marks: Array) -> int:
+            plans.append(np.append(marks, self._offloads.earliest(self._saved_by(marks))))
+            return self._annealer.visit(plans[-1])[0]
+
+        if self._offloads.most_bytes:
+            starts.Checkpoints(self._graph, is_offloaded=True).search(peak_of)
+        return plans
+
+    def _with_offloads(self, plans: Sequence[Array]) -> Iterator[Array]:
+        """Each plan as it is and, if it offloads nothing, in the ways that it could."""
+        for marks in plans:
+            yield marks
+            if self._offloads.most_bytes and len(marks) == self._graph.forward_tensors:
+                ways = self._offloads.ways(self._saved_by(marks))
+                yield from (np.append(marks, way) for way in ways)
+
+    def _saved_by(self, marks: Array) -> Array:
+        self._annealer.visit(marks)
+        return self.marks_of(self._annealer.saved())
+
+    def _best_start(self, limit: int, price: Fraction, plans: Iterator[Array]) -> Array:
         def energy(marks: Array) -> tuple[Fraction, int]:
             peak, cost = self._annealer.offer(marks)
             return cost + 3 * price * max(peak - limit, 0), peak

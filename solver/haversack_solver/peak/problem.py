@@ -20,13 +20,19 @@ FLOPS_PER_BYTE = 10
 MAX_ENTRIES = {"operation": 200_000, "tensor": 200_000, "read": 1_000_000}
 MAX_BYTES = 2**55
 MAX_FLOPS = 2**61
+_MAX_TRANSFERS = 2**58
 
 _LENGTHS = {
     "operation": ("flops", "moved_bytes", "scratch_bytes"),
     "tensor": ("sizes", "producers"),
     "read": ("readers", "read_tensors"),
 }
-_OPTIONAL = {"costs": "flops", "save_costs": "sizes", "corrections": "flops"}
+_OPTIONAL = {
+    "costs": "flops",
+    "save_costs": "sizes",
+    "corrections": "flops",
+    "transfer_costs": "sizes",
+}
 """Columns that are either empty, or as long as another."""
 _TENSOR_LISTS = ("outputs", "must_save", "never_save", "fused", "fused_differently")
 
@@ -52,14 +58,19 @@ class Graph:
     fused_differently: Column
     in_place: Column
     corrections: Column
+    transfer_costs: Column
+    stage_starts: Column
+    stage_costs: Column
+    host_bytes: int
 
     @classmethod
-    def of(cls, forward_operations: int, **columns: Any) -> "Graph":
+    def of(cls, forward_operations: int, host_bytes: int = 0, **columns: Any) -> "Graph":
         """Copy and check. A column that is left out is empty."""
         if unknown := set(columns).difference(COLUMNS):
             raise InvalidProblem(f"a graph has no field {min(unknown)!r:.40}")
         graph = cls(
             _integer("forward_operations", forward_operations),
+            host_bytes=min(_integer("host_bytes", host_bytes), MAX_BYTES),
             **{
                 name: column(name, columns.get(name, ()), name == "corrections") for name in COLUMNS
             },
@@ -67,6 +78,7 @@ class Graph:
         _check_lengths(graph)
         _check_indices(graph)
         _check_totals(graph)
+        _check_stages(graph)
         return graph
 
     def changed(self, **columns: Any) -> "Graph":
@@ -86,6 +98,11 @@ class Graph:
     def forward_tensors(self) -> int:
         """Tensors are in the order of their producers, so those of the forward pass come first."""
         return int(np.searchsorted(self.producers, self.forward_operations))
+
+    @property
+    def offloads(self) -> bool:
+        """Whether a plan may keep saved tensors on the host."""
+        return bool(self.host_bytes and len(self.transfer_costs))
 
     @property
     def is_plain(self) -> bool:
@@ -116,7 +133,7 @@ class Graph:
         return reusable
 
 
-COLUMNS = tuple(field.name for field in fields(Graph))[1:]
+COLUMNS = tuple(field.name for field in fields(Graph))[1:-1]
 
 
 @dataclass(frozen=True)
@@ -127,17 +144,25 @@ class GraphProblem:
     effort: int | None
     start: tuple[int, ...]
     """The tensors that an earlier plan saved, or none."""
+    start_offloaded: tuple[int, ...] = ()
 
     @classmethod
     def of(
-        cls, graph: Graph, peak_bytes: int, *, effort: int | None = None, start: Any = ()
+        cls,
+        graph: Graph,
+        peak_bytes: int,
+        *,
+        effort: int | None = None,
+        start: Any = (),
+        start_offloaded: Any = (),
     ) -> "GraphProblem":
-        start = column("start", start)
-        require("start", start < graph.forward_tensors, "is not a forward tensor")
-        require("start", np.diff(start, prepend=-1) > 0, "is out of order")
+        start = _forward_tensors("start", start, graph)
+        offloaded = _forward_tensors("start_offloaded", start_offloaded, graph)
+        if graph.sizes[list(offloaded)].sum() > graph.host_bytes:
+            raise InvalidProblem("start_offloaded takes more than host_bytes")
         # No graph is large enough to tell a greater peak from this one.
         peak_bytes = min(_integer("peak_bytes", peak_bytes), 4 * MAX_BYTES)
-        return cls(graph, peak_bytes, _effort(effort), tuple(start.tolist()))
+        return cls(graph, peak_bytes, _effort(effort), start, offloaded)
 
 
 @dataclass(frozen=True)
@@ -148,6 +173,13 @@ class FrontierProblem:
     @classmethod
     def of(cls, graph: Graph, *, effort: int | None = None) -> "FrontierProblem":
         return cls(graph, _effort(effort))
+
+
+def _forward_tensors(name: str, values: Any, graph: Graph) -> tuple[int, ...]:
+    tensors = column(name, values)
+    require(name, tensors < graph.forward_tensors, "is not a forward tensor")
+    require(name, np.diff(tensors, prepend=-1) > 0, "is out of order")
+    return tuple(tensors.tolist())
 
 
 def _effort(effort: int | None) -> int | None:
@@ -200,8 +232,21 @@ def _check_totals(graph: Graph) -> None:
     require("corrections", in_range, "is not within 2**55 of 0")
     if len(corrections) and corrections[-1] < 0:
         raise InvalidProblem("the last of the corrections is negative")
-    for name in ("flops", "costs", "save_costs", "moved_bytes", "scratch_bytes", "sizes"):
-        limit = MAX_FLOPS if name in ("flops", "costs", "save_costs") else MAX_BYTES
+    limits = dict.fromkeys(("flops", "costs", "save_costs", "stage_costs"), MAX_FLOPS)
+    limits |= dict.fromkeys(("moved_bytes", "scratch_bytes", "sizes"), MAX_BYTES)
+    for name, limit in (limits | {"transfer_costs": _MAX_TRANSFERS}).items():
         # Clipped, the running total passes the limit before it can wrap.
         totals = np.cumsum(np.minimum(getattr(graph, name), limit + 1))
         require(name, totals <= limit, f"takes the total past 2**{limit.bit_length() - 1}")
+
+
+def _check_stages(graph: Graph) -> None:
+    starts, costs = graph.stage_starts, graph.stage_costs
+    if len(starts) != len(costs):
+        raise InvalidProblem(
+            f"stage_starts has {len(starts)} entries, but stage_costs has {len(costs)}"
+        )
+    require("stage_starts", starts < graph.operations, "is not an operation")
+    require("stage_starts", np.diff(starts, prepend=-1) > 0, "is out of order")
+    if graph.offloads and not np.isin([0, graph.forward_operations], starts).all():
+        raise InvalidProblem("stage_starts must have the first operation of each pass")

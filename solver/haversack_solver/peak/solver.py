@@ -14,7 +14,9 @@ def solve(problem: GraphProblem, workspace: Workspace) -> Selection:
     started = time.perf_counter()
     with workspace.scope():
         planner = Planner(problem.graph, problem.effort, workspace)
-        known = [planner.marks_of(problem.start)] if len(problem.start) else []
+        known = (
+            [planner.marks_of(problem.start, problem.start_offloaded)] if len(problem.start) else []
+        )
         found = planner.plan(problem.peak_bytes, known, planner.effort)
         stats = Stats(METHOD, time.perf_counter() - started, workspace.peak_bytes)
         return checked(problem, found, stats)
@@ -24,7 +26,7 @@ def checked(problem: GraphProblem, found: Found, stats: Stats) -> Selection:
     """The search's books are compared with the plain simulation."""
     peak = found.peak_bytes
     figures = found.cost, found.lower_bound, found.out_of_reach
-    selection = Selection(found.saved, peak, fits(problem, peak), *figures, stats)
+    selection = Selection(found.saved, peak, fits(problem, peak), *figures, stats, found.offloaded)
     checked_timeline(problem, selection)
     return selection
 

@@ -4,7 +4,8 @@ Every graph starts at its cheapest option. While the step is over, the graph who
 most room for its cost changes. Then each graph in turn takes what room is left, call by call, from
 its ready options and one other. Last, one graph gives up room for others, if that is a gain.
 
-Plans are compared by the bytes over, added up over the moments, and then by cost.
+Plans are compared by the bytes over on the host, then by those over on the device, added up over
+the moments, and then by cost.
 """
 
 import time
@@ -15,7 +16,7 @@ import numpy as np
 
 from haversack_solver.columns import Column
 from haversack_solver.stats import Stats
-from haversack_solver.step.problem import METHOD, Allocation, StepProblem, check
+from haversack_solver.step.problem import IN_FLIGHT, METHOD, Allocation, StepProblem, check
 from haversack_solver.workspace import Footprint, Workspace
 
 # In array cells, of about 2 ns each. The first stage may take ten times this.
@@ -53,6 +54,9 @@ class _Graph:
         self.options = options[np.lexsort((problem.ready[options] == 0, problem.costs[options]))]
         self.uniform = np.array([self.usage(np.full(len(self.calls), o)) for o in self.options])
         """Per option: what the graph holds at each moment, if all its calls have it."""
+        self.latest_first = self.calls[
+            np.argsort(-problem.forward_moments[self.calls], kind="stable")
+        ]
 
     def usage(self, options: Column) -> Column:
         return self._problem.usage(options, self.calls)
@@ -61,6 +65,7 @@ class _Graph:
 class _Search:
     def __init__(self, problem: StepProblem, workspace: Workspace) -> None:
         self._problem, self._workspace, self._work = problem, workspace, 0
+        self._offloads = problem.offloads
         self._graphs = [_Graph(problem, number) for number in np.unique(problem.call_graphs)]
 
     def run(self) -> Column:
@@ -69,14 +74,16 @@ class _Search:
             plan[graph.calls] = graph.options[0]
         plan = self._squeezed(plan)
         self._work = 0
+        for graph in self._graphs:
+            self._spare_host(plan, graph)
         plan = self._filled(plan, self._graphs)
         while (better := next(self._trades(plan), None)) is not None:
             plan = better
         return plan
 
-    def _score(self, plan: Column) -> tuple[int, int]:
+    def _score(self, plan: Column) -> tuple[int, int, int]:
         over = _over(self._problem.usage(plan) - self._problem.rooms)
-        return int(over), int(self._problem.costs[plan].sum())
+        return self._problem.host_overrun(plan), int(over), int(self._problem.costs[plan].sum())
 
     def _spend(self, cells: int) -> None:
         self._workspace.check()
@@ -119,18 +126,33 @@ class _Search:
         if len(graph.calls) > 1:
             for base in fitting[ready[fitting]][:2]:
                 pairs += [(base, np.array([cheaper])) for cheaper in range(base)]
+        if self._offloads:  # The host may be too small for the cheapest that suits the device.
+            pairs += [(base, np.flatnonzero(ready[:base])) for base in range(len(ready))]
         for base, cheaper in pairs:
             if self._work < _WORK:
                 refilled = plan.copy()
                 refilled[graph.calls] = graph.options[base]
+                self._spare_host(refilled, graph)
                 for option in graph.options[cheaper]:
                     self._upgrade(refilled, graph, option)
                 yield refilled
 
+    def _spare_host(self, plan: Column, graph: _Graph) -> None:
+        """While the host is over, the latest calls get the ready option that offloads least."""
+        problem = self._problem
+        ready = graph.options[problem.ready[graph.options] != 0]
+        if (over := problem.host_overrun(plan)) and len(ready):
+            keys = problem.backward_bytes, problem.saved_bytes, problem.host_bytes
+            least = ready[np.lexsort([key[ready] for key in keys])[0]]
+            gains = problem.host_bytes[plan[graph.latest_first]] - problem.host_bytes[least]
+            gains = np.maximum(gains, 0)
+            plan[graph.latest_first[(gains > 0) & (np.cumsum(gains) - gains < over)]] = least
+
     def _upgrade(self, plan: Column, graph: _Graph, new: int) -> None:
         problem = self._problem
         slack = np.append(np.maximum(-self._excess(plan), 0), 2**62)
-        for call in graph.calls[np.argsort(-problem.forward_moments[graph.calls], kind="stable")]:
+        on_host = int(problem.host_bytes[plan].sum())
+        for call in graph.latest_first:
             old, start, end = (
                 plan[call],
                 problem.forward_moments[call],
@@ -140,7 +162,12 @@ class _Search:
                 rise = np.full(end + 1 - start, problem.saved_bytes[new] - problem.saved_bytes[old])
                 rise[0] = problem.forward_bytes[new] - problem.forward_bytes[old]
                 rise[-1] = problem.backward_bytes[new] - problem.backward_bytes[old]
-                if (rise <= slack[start : end + 1]).all():
+                more_away = problem.offloaded_bytes[new] - problem.offloaded_bytes[old]
+                rise[1 + IN_FLIGHT : -1 - IN_FLIGHT] -= more_away
+                more = int(problem.host_bytes[new] - problem.host_bytes[old])
+                suits_host = more <= max(problem.host_limit_bytes - on_host, 0)
+                if suits_host and (rise <= slack[start : end + 1]).all():
+                    on_host += more
                     slack[start : end + 1] -= rise
                     plan[call] = new
                 self._spend(len(rise))

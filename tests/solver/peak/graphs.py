@@ -80,6 +80,21 @@ def priced_graph(forward_operations, seed, unit=1000):
     return Graph.of(**priced_columns(forward_operations, seed, unit))
 
 
+def offloading_graph(forward_operations, seed, unit=1000):
+    """With stages of random lengths, a link that some of them outlast, and a host of any size."""
+    rng, priced = random.Random(f"host {seed}"), priced_columns(forward_operations, seed, unit)
+    operations, sizes = range(len(priced["flops"])), priced["sizes"]
+    starts = sorted({0, forward_operations, *(op for op in operations if rng.random() < 0.7)})
+    rate = rng.choice([20, 100, 400])
+    return Graph.of(
+        **priced,
+        host_bytes=unit * rng.choice([10, 25, 1000]),
+        transfer_costs=[size * rate * (rng.random() < 0.9) for size in sizes],
+        stage_starts=starts,
+        stage_costs=[unit * rng.randrange(1500) for _ in starts],
+    )
+
+
 def planned(graph, peak_bytes, effort=None):
     """The checked timeline of the planner's answer."""
     problem = GraphProblem.of(graph, peak_bytes, effort=effort)
@@ -99,7 +114,7 @@ def plans():
 
 
 def every_plan(graph):
-    """The (peak, cost) of each choice of saved tensors."""
+    """The (peak, cost) of each choice of saved tensors, and of offloaded ones."""
     return {(timeline.peak_bytes, timeline.cost) for timeline in every_timeline(graph)}
 
 
@@ -107,4 +122,9 @@ def every_timeline(graph):
     fixed = {*graph.outputs, *graph.must_save, *graph.never_save}
     free = [tensor for tensor in range(graph.forward_tensors) if tensor not in fixed]
     choices = (itertools.combinations(free, count) for count in range(len(free) + 1))
-    return (simulate(graph, saved) for saved in itertools.chain.from_iterable(choices))
+    for saved in {tuple(simulate(graph, each).saved) for each in itertools.chain(*choices)}:
+        movable = simulate(graph, saved, saved).offloaded
+        for count in range(len(movable) + 1):
+            for offloaded in itertools.combinations(movable, count):
+                if graph.sizes[list(offloaded)].sum() <= graph.host_bytes:
+                    yield simulate(graph, saved, offloaded)

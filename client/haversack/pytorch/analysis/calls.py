@@ -94,6 +94,11 @@ class Call:
         return "c10d" in getattr(self.operator, "namespace", "")
 
     @property
+    def is_library(self) -> bool:
+        """Whether it is a kernel that a compiler calls as it is, and in its turn."""
+        return self.is_matmul or self.is_attention or "conv" in self.name
+
+    @property
     def is_attention(self) -> bool:
         """A fused kernel whose first arguments end with the heads, the length and the depth."""
         is_fused = self.name.startswith("_scaled_dot_product") and "math" not in self.name

@@ -11,7 +11,7 @@ from haversack.pytorch.analysis import fusion
 from haversack.pytorch.analysis.description import Description
 from haversack.pytorch.analysis.pins import is_view
 from haversack_solver.peak.problem import Graph
-from haversack_solver.peak.timeline import hosts, simulate
+from haversack_solver.peak.timeline import Timeline, hosts, simulate
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,10 @@ class CheckedMemory:
         return max(self.forward.peak_bytes, self.backward.peak_bytes)
 
 
-def corrected(
-    description: Description, saved: Sequence[int], checked: CheckedMemory
-) -> Description:
+def corrected(description: Description, plan: Timeline, checked: CheckedMemory) -> Description:
     """One in which this plan holds what the schedule does, all through the step."""
-    graph = _with_fusion_seen(description, saved, checked)
-    timeline = simulate(graph, saved)
+    graph = _with_fusion_seen(description, plan.saved, checked)
+    timeline = simulate(graph, plan.saved, plan.offloaded)
     highest = [0] * graph.operations
     for host, live in zip(hosts(graph, timeline.operations), timeline.live_bytes, strict=True):
         highest[host] = max(highest[host], live)

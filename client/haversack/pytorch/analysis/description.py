@@ -32,10 +32,14 @@ class Description:
     pinned: Sequence[int]
     """The tensors of `must_save` that are there for safety, and not by the user's tags."""
     tangents: Sequence[int]
-    work: int
-    """The cost of running every operation once, in both passes."""
+    costs: Sequence[int]
+    """Of running each operation, in either pass."""
     _joint: Joint
     _forward: Sequence[fx.Node]
+
+    @property
+    def work(self) -> int:
+        return sum(self.costs)
 
     def tensors_of(self, names: Iterable[str]) -> list[int]:
         return sorted({tensor for name in names for tensor in self.held.get(name, ())})
@@ -126,7 +130,7 @@ def describe(joint: Joint, early: Collection[fx.Node], backend: Backend) -> Desc
     tangents = step.tensors_of(step.tangents)
     return Description(
         *(graph, device, step.tensors, step.operations, held),
-        *(sorted(pinned), tangents, sum(costs), joint, step.forward),
+        *(sorted(pinned), tangents, costs, joint, step.forward),
     )
 
 

@@ -51,6 +51,8 @@ _PER_CYCLE = {
     (10, 0): (8192, 4096, 256),
     (11, 0): (1024, 512, 256),
 }
+# By major compute capability: three quarters of what 16 lanes of its generation of PCIe carry.
+_LINKS = {0: 12, 8: 24, 9: 48}
 # GeForce cards sum 16-bit products in float32 at half the rate of their professional twins.
 _GEFORCE_DIVISOR = 2
 
@@ -70,3 +72,8 @@ def rates_of(device: Any) -> Rates:
     cycles = device.multi_processor_count * kilohertz / 1e9
     transfers = 2 * memory_kilohertz / 1e6  # On both edges of the clock.
     return Rates(half * cycles, tf32 * cycles, single * cycles, transfers * bus_bits / 8)
+
+
+def link_rate(device: Any) -> int:
+    """The gigabytes a second that copies of pinned memory reach, in one direction."""
+    return _LINKS[max(major for major in _LINKS if major <= device.major)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from haversack.pytorch.analysis.description import Description
 from haversack.pytorch.compat import nodes
 from haversack_solver.columns import Column
-from haversack_solver.peak.timeline import simulate
+from haversack_solver.peak.timeline import Timeline, simulate
 
 # The instants that are kept are the highest when up to two dims change by these factors.
 _FACTORS = 1 / 16, 1 / 2, 2, 16
@@ -32,13 +32,14 @@ class Classes:
             for powers in self._powers
         ]
 
-    def tables(self, saved: Sequence[int], edge: Column) -> list[Any]:
+    def tables(self, plan: Timeline, edge: Column) -> list[Any]:
         """The fields of a `Growth`, in built-in types. The backward pass leaves out `edge`."""
         if not self._graphs:
             return []
         graph = self._graphs[0]
-        kept = np.setdiff1d(saved, graph.outputs).astype(np.int64)
-        live = np.array([simulate(each, saved).live_bytes for each in self._graphs]).T
+        kept = np.setdiff1d(plan.saved, [*graph.outputs, *plan.offloaded]).astype(np.int64)
+        timelines = (simulate(each, plan.saved, plan.offloaded) for each in self._graphs)
+        live = np.array([timeline.live_bytes for timeline in timelines]).T
         at_edge = [each.sizes[edge].sum() for each in self._graphs]
         turn = graph.forward_operations
         return [

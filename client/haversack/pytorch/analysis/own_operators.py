@@ -18,6 +18,7 @@ class Estimate(NamedTuple):
 
 
 _known: dict[Any, tuple[Callable[[Call], Estimate], Callable[[Call], int]]] = {}
+_holding: dict[Any, Callable[[Call], int]] = {}
 
 
 def register(
@@ -25,6 +26,19 @@ def register(
 ) -> None:
     """`estimate` is quick, for planning. `checked_scratch` is exact, for a call on fake tensors."""
     _known[operator] = estimate, checked_scratch
+
+
+def register_holding(operator: Any, change: Callable[[Call], int]) -> None:
+    """For one that takes memory out of the graph's sight, or gives that back: the bytes more."""
+    _holding[operator] = change
+
+
+def is_own(call: Call) -> bool:
+    return call.operator in _known
+
+
+def holding(call: Call) -> int:
+    return _holding[call.operator](call) if call.operator in _holding else 0
 
 
 def estimate(call: Call) -> Estimate | None:

@@ -28,7 +28,10 @@ def check(
     choose: Choose,
     device: torch.device,
 ) -> CheckedMemory:
-    halves = compilation.without_tokens(partition.halves(choose))
+    halves = partition.halves(choose)
+    if trial.edit_halves:
+        trial.edit_halves(halves.forward, halves.backward)
+    halves = compilation.without_tokens(halves)
     # Lowering changes the halves, so all that is needed of them is read first.
     given, taken = (half.graph.find_nodes(op="placeholder") for half in halves[:2])
     examples = {node.name: node.meta["val"] for node in (*given, *taken)}

@@ -75,14 +75,14 @@ class Meter(runtime.DispatchMode):
             return result
         self.count(result)
         call = Call.of(func, args, kwargs or {}, result)
+        self.live += own_operators.holding(call)
         runs_graph = any(isinstance(each, torch.fx.GraphModule) for each in args)
         self.is_partial |= runs_graph and not call.is_attention
         is_here = any(operand.device == self._device for operand in call.operands)
         own = own_operators.checked_scratch(call)
         scratch = scratch_bytes(call) if own is None else own
         self._highest = max(self._highest, self.live + scratch * is_here)
-        is_library = call.is_matmul or call.is_attention or "conv" in call.name
-        if self._program and (is_library or own is not None):
+        if self._program and (call.is_library or own is not None):
             self._marks.append((self._program.running(), self._highest))
             self._highest = 0
         return result

@@ -18,7 +18,7 @@ from torch._guards import CompileContext, TracingContext
 
 from haversack.errors import warn
 from haversack.pytorch.compat import nodes, patches, runtime
-from haversack.pytorch.compat.partition import Halves, Joint
+from haversack.pytorch.compat.partition import EditHalves, Halves, Joint
 from haversack.pytorch.compat.patching import replaced
 from haversack.pytorch.compat.programs import Interpreted, Program
 from haversack.step.profile import CompileRequest
@@ -71,6 +71,7 @@ class Compilation:
     ) -> None:
         self._state, self._capture, self._compilers = state, capture, compilers
         self._chosen: Lowerings | None = None
+        self._edit_halves: EditHalves | None = None
         self.notes = [] if state is None else notes_of(state.fw_metadata)
         self.pending = pending = PendingCompile.current()
         # A function that is called without gradients may switch them on for itself.
@@ -95,6 +96,17 @@ class Compilation:
 
         return wrapped(0), wrapped(1)
 
+    def partitioner(self, stock: Callable[..., Any]) -> Callable[..., Any]:
+        """The job's, followed by the edit that an adopted trial has for the halves."""
+
+        def split(*args: Any, **kwargs: Any) -> Any:
+            halves = stock(*args, **kwargs)
+            if self._edit_halves:
+                self._edit_halves(*halves)
+            return halves
+
+        return split
+
     def identity(self, joint: Joint) -> str | None:
         """All that a plan depends on, or None if the job does not cache its graphs."""
         inductor = torch._inductor.config
@@ -115,21 +127,25 @@ class Compilation:
         sizes = [nodes.hints(tensor.shape) for tensor in inputs]
         return f"{code}{tags}{sizes}{machine}{settings}{config.activation_memory_budget_solver}"
 
-    def trial(self, is_planned: bool) -> Trial:
+    def trial(self, is_planned: bool, edit_halves: EditHalves | None = None) -> Trial:
         """Only a planned graph gets Haversack's changes to inductor."""
         if not self.for_inductor:
-            return Trial(self, None)
+            return Trial(self, None, edit_halves)
         from haversack.pytorch.compat.lowering import Lowerings  # It takes a second to import.
 
-        return Trial(self, Lowerings(self._compilers, is_planned))
+        return Trial(self, Lowerings(self._compilers, is_planned), edit_halves)
 
     def adopt(self, trial: Trial) -> None:
         """Compile the graph as in this trial."""
-        self._chosen = trial.lowerings
+        self._chosen, self._edit_halves = trial.lowerings, trial.edit_halves
 
     def give_up(self) -> None:
         """Compile the graph as PyTorch would, and keep it out of the cache: the fault may pass."""
-        self._chosen = None
+        self._chosen = self._edit_halves = None
+        self.keep_out_of_cache()
+
+    def keep_out_of_cache(self) -> None:
+        """Of AOTAutograd's, whose key would not cover all that the plan depends on."""
         if self._state is not None:
             vars(self._state.aot_config)["cache_info"] = None
 
@@ -159,9 +175,11 @@ class Compilation:
 class Trial:
     """One way to split a graph, as far as the back end can take it without running anything."""
 
-    def __init__(self, compilation: Compilation, lowerings: Lowerings | None) -> None:
+    def __init__(
+        self, compilation: Compilation, lowerings: Lowerings | None, edit_halves: EditHalves | None
+    ) -> None:
         self._compilation = compilation
-        self.lowerings = lowerings
+        self.lowerings, self.edit_halves = lowerings, edit_halves
 
     def forward(self, halves: Halves) -> Program:
         if self.lowerings is None:

@@ -140,7 +140,8 @@ def _compiling(listener: Listener) -> Callable[..., Any]:
         compilation = Compilation(state, capture, compilers)
         listener.prepare(capture.graph_module.graph, compilation)
         with holding(_compilation, compilation):
-            made = stock(state, capture, partition_fn, *compilation.compilers(), inference_compiler)
+            split = compilation.partitioner(partition_fn)
+            made = stock(state, capture, split, *compilation.compilers(), inference_compiler)
         return _watched(made, lambda each: listener.watch(each, compilation.notes))
 
     return compile_graph

@@ -46,6 +46,8 @@ class Changes:
     @contextmanager
     def applied(self, half: int, module: fx.GraphModule) -> Iterator[None]:
         settings = {"allow_buffer_reuse": False}
+        if nodes.KEEPS_ORDER in module.meta:
+            settings["reorder_for_peak_memory"] = False
         if half == 0:
             self._channels_last = prefers_channels_last(module)
         else:

@@ -30,6 +30,10 @@ _hint: Any = (
 )
 _size_of = partitioners._size_of
 # By name, since a torch without torch.distributed has no such operator.
+KEEPS_ORDER = "haversack_keeps_order"
+"""In the meta of a half whose copies inductor would move up to their waits, to save memory."""
+UNCHECKED = "saved_tensor_with_no_vc_check"
+"""In the meta of a node that has a special place among those that are saved."""
 WAIT = "_c10d_functional.wait_tensor.default"
 _UNDECLARED_VIEWS = ("aten._unsafe_view.default", "aten.unsafe_split.Tensor", WAIT)
 

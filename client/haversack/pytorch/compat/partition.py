@@ -113,6 +113,7 @@ class Work(NamedTuple):
 Answer = Callable[[Knapsack], tuple[Sequence[int], Sequence[int]]]
 """Gives the indices of the items to save, and of those to recompute."""
 Choose = Callable[[Joint], list[fx.Node]]
+EditHalves = Callable[[fx.GraphModule, fx.GraphModule], None]
 
 _answer: ContextVar[Answer] = ContextVar("haversack_answer")
 forced_choice: ContextVar[Choose | None] = ContextVar("haversack_forced_choice", default=None)

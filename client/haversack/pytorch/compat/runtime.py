@@ -148,6 +148,19 @@ def version_of(tensor: torch.Tensor | None) -> int:
     return -1 if tensor is None or tensor.is_inference() else int(tensor._version)
 
 
+def modified_in_place(tensor: torch.Tensor) -> RuntimeError:
+    """In autograd's own words, which scripts and people search for."""
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: a tensor of shape {list(tensor.shape)}"
+    )
+
+
+def empty_host_cache() -> None:
+    """Unpins what PyTorch has cached. A build for no accelerator has nothing to unpin."""
+    getattr(torch._C, "_host_emptyCache", lambda: None)()
+
+
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Of no subclass, and with its values in memory at fixed strides."""
     is_special = tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor.is_inference()

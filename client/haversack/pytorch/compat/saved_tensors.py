@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,19 +13,11 @@ from torch import Tensor
 from haversack.pytorch.compat import runtime
 
 
-def move_to_host(node: Any) -> bool:
-    """Its activations come back when its backward pass begins. Returns whether any were moved."""
-    on_host: dict[int, _OnHost] = {}
+def replace_saved(node: Any, replacement: Callable[[Tensor], Callable[[], Tensor] | None]) -> None:
+    """`replacement` gives, for each saved tensor, what is to bring it back. None leaves it."""
     for saved, tensor in zip(node._raw_saved_tensors, node.saved_tensors, strict=True):
-        is_weight = isinstance(tensor._base if tensor._is_view() else tensor, torch.nn.Parameter)
-        if type(tensor) is Tensor and not (tensor.is_cpu or is_weight or saved.unpack_hook):
-            storage = tensor.untyped_storage()
-            if storage.data_ptr() not in on_host:
-                on_host[storage.data_ptr()] = _OnHost(storage)
-            copy = on_host[storage.data_ptr()]
-            copy.users += 1
-            saved.register_hooks(functools.partial(_layout, copy), _on_device)
-    return bool(on_host)
+        if not saved.unpack_hook and (bring_back := replacement(tensor)):
+            saved.register_hooks(functools.partial(_first, bring_back), _called)
 
 
 def saved_behind(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -66,28 +58,13 @@ def lend_copies(node: Any, overwrites: bool) -> None:
                 saved.register_hooks(Tensor.detach, _copy_if_kept)
 
 
-class _OnHost:
-    """Several saved tensors may be views of one storage."""
-
-    def __init__(self, storage: Any) -> None:
-        self._device, self._host = storage.device, storage.cpu()
-        self._back: Any = None
-        self.users = self._taken = 0
-
-    def take(self) -> Any:
-        back = self._host.to(device=self._device) if self._back is None else self._back
-        self._taken += 1
-        self._back = back if self._taken % self.users else None
-        return back
+def _first(packed: Any, _tensor: Tensor) -> Any:
+    return packed
 
 
-def _layout(copy: _OnHost, tensor: Tensor) -> Any:
-    return copy, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
-
-
-def _on_device(packed: Any) -> Tensor:
-    copy, *layout = packed
-    return _view_of(copy.take(), *layout)
+@runtime.untraced
+def _called(bring_back: Callable[[], Tensor]) -> Tensor:
+    return bring_back()
 
 
 def _copy_if_kept(tensor: Tensor) -> Tensor:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from torch import fx
@@ -17,6 +17,9 @@ from haversack.pytorch.check.halves import check
 from haversack.pytorch.compat import nodes
 from haversack.pytorch.compat.compilation import Compilation, Trial
 from haversack.pytorch.compat.partition import Choose, Joint, Partition
+from haversack.pytorch.offload import halves
+from haversack.pytorch.offload.host import Host
+from haversack.pytorch.offload.stages import Transfer, transfers_of, with_stages
 from haversack.pytorch.policies.forms import Forms
 from haversack.pytorch.rewrites import edits
 from haversack.pytorch.rewrites.interface import Edit
@@ -55,6 +58,10 @@ class Candidate:
         return self.of.need(self)
 
     @property
+    def transfers(self) -> list[Transfer]:
+        return transfers_of(self.of.description, self.timeline)
+
+    @property
     def cost(self) -> int:
         return self.timeline.cost + self.of.form.extra_cost
 
@@ -84,6 +91,9 @@ class RewrittenGraph:
         self.description = tiny_tensors.settled(description, self.default_names)
         self.form = replace(edit.summary, extra_cost=_extra_cost(description, whole))
         self._lowered_by = 0, 0
+        self._host: tuple[Host, int] | None = None
+        if self._whole._host:
+            self.description = with_stages(self.description, *self._whole._host)
         self.prolonged_bytes = 0
         """Of results that the job lets go of, and that this form holds for its backward pass."""
         self.check_failure: Exception | None = None
@@ -104,6 +114,12 @@ class RewrittenGraph:
         """In every form, the forward pass and what it saves are to stay this far below a limit."""
         self._lowered_by = forward, saved
 
+    def allow_offloading(self, host: Host, host_bytes: int) -> None:
+        """In every form."""
+        self._host = host, host_bytes
+        for form in self.forms.built:
+            form.description = with_stages(form.description, host, host_bytes)
+
     def room(self, margin: int) -> Column:
         """Per operation: the bytes by which a plan must stay below the limit.
 
@@ -120,9 +136,10 @@ class RewrittenGraph:
         return room
 
     def kept_bytes(self, plan: Timeline) -> int:
-        """What it saves, besides its results."""
+        """What it saves, besides its results and what it offloads."""
         graph = self.description.graph
-        return int(graph.sizes[np.setdiff1d(plan.saved, graph.outputs).astype(np.int64)].sum())
+        kept = np.setdiff1d(plan.saved, [*graph.outputs, *plan.offloaded]).astype(np.int64)
+        return int(graph.sizes[kept].sum())
 
     def need(self, candidate: Candidate) -> int:
         """The lowest limit that it keeps to."""
@@ -138,7 +155,7 @@ class RewrittenGraph:
     def modelled_need(self, candidate: Candidate) -> int:
         """The same by the model alone, with no margin and no corrections."""
         graph = self.description.graph.with_room(self.room(0))
-        return simulate(graph, candidate.timeline.saved).peak_bytes
+        return simulate(graph, candidate.timeline.saved, candidate.timeline.offloaded).peak_bytes
 
     @cached_property
     def default_timeline(self) -> Timeline:
@@ -159,10 +176,12 @@ class RewrittenGraph:
         kept = self.kept_bytes(self.default_timeline) + self._offsets[1]
         return max(int(graph.sizes[list(held)].sum()), kept) <= limit
 
-    def planned(self, problem: GraphProblem, saved: Iterable[int]) -> Candidate:
-        timeline = simulate(problem.graph, saved)
+    def planned(
+        self, problem: GraphProblem, saved: Iterable[int], offloaded: Iterable[int] = ()
+    ) -> Candidate:
+        timeline = simulate(problem.graph, saved, offloaded)
         names = self.description.handed(timeline.saved)
-        trial = self._compilation.trial(is_planned=True)
+        trial = planned_trial(self._compilation, transfers_of(self.description, timeline))
         given = self._partition, self._compilation
         checked = self._check(trial, lambda joint: applied(*given, joint, names, self.choices))
         return Candidate(self, names, timeline, trial, checked, problem)
@@ -183,6 +202,10 @@ class RewrittenGraph:
         except Exception as error:  # The model still gives a plan.
             self._checks, self.check_failure = False, error
             return None
+
+
+def planned_trial(compilation: Compilation, transfers: Sequence[Transfer]) -> Trial:
+    return compilation.trial(is_planned=True, edit_halves=partial(halves.insert, transfers))
 
 
 def applied(

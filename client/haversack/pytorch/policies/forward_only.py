@@ -81,10 +81,11 @@ class ForwardPolicy:
     def figures(self, dims: dict[Any, int]) -> dict[str, Any]:
         """As `MemoryPolicy.figures`, with the one option."""
         description, edit = self.chosen.description, self.chosen.edit
-        growth = Classes(description, dims).tables((), np.zeros(0, np.int64)) if dims else []
+        plan = simulate(description.graph, ())
+        growth = Classes(description, dims).tables(plan, np.zeros(0, np.int64)) if dims else []
         cost = max(description.work - self._whole.description.work, 1) if edit else 0
         words = [edit.summary.loss_chunks, edit.summary.rewrites] if edit else [0, ()]
-        option = [*astuple(CallMemory(self.peak_bytes, 0, 0)), cost, 0, *words, growth]
+        option = [*astuple(CallMemory(self.peak_bytes, 0, 0)), cost, 0, *words, growth, 0]
         unused = "gradient_bytes", "flops", "returned_bytes", "work", "model_error"
         flags = {"has_backward": False, "is_pure": False, "for_inductor": False}
         return {"options": [option], **dict.fromkeys(unused, 0), **flags}

@@ -46,6 +46,7 @@ class MemoryPolicy(PeakPolicy):
         self._request, self._dims = pending.request, pending.dims
         self._job_holds_logits = pending.job_holds_logits
         self._frontier: list[_Estimate] = []
+        self._calls = pending.request.calls
         self._foresee(pending.model_error)
 
     def figures(self) -> dict[str, Any] | None:
@@ -58,10 +59,11 @@ class MemoryPolicy(PeakPolicy):
 
         def option(held: CallMemory, of: RewrittenGraph, plan: Timeline) -> list[Any]:
             form = of.form
-            growth = classes(of).tables(plan.saved, _edge(of)) if self._dims else []
+            growth = classes(of).tables(plan, _edge(of)) if self._dims else []
             cost = 0 if plan is default else max(plan.cost - default.cost, 0) + form.extra_cost + 1
             flops = int(of.description.graph.flops[plan.rerun].sum()) + form.repeated_flops
-            return [*astuple(held), cost, flops, form.loss_chunks, form.rewrites, growth]
+            offloaded = int(of.description.graph.sizes[plan.offloaded].sum())
+            return [*astuple(held), cost, flops, form.loss_chunks, form.rewrites, growth, offloaded]
 
         has_estimates = self._request.repeats and self._may_vary()
         estimates = [*self._frontier, (whole, default)] if has_estimates else []
@@ -89,7 +91,8 @@ class MemoryPolicy(PeakPolicy):
         if not self._job_holds_logits:  # A loss that is left whole saves them.
             candidates.prolonged_bytes = self._first_cut.form.returned_bytes
         if not (repeats := self._request.repeats):
-            return self._within(candidates, self._request.room)
+            limit = self._limit_for(self._request.room)
+            return self._best_anywhere(candidates, limit), limit
         # Beyond the call that runs, and with a loss outside it for one more.
         others = repeats - advice.returns_loss(self._partition.joint)
 
@@ -97,7 +100,9 @@ class MemoryPolicy(PeakPolicy):
             held = self._held(*estimate)
             return others * held.saved + max(held.forward, held.backward)
 
-        free, ample = self._request.room.forward, self._request.room.backward
+        free, most, ample = astuple(self._request.room)
+        most *= self._host() is not None
+        aim = int(most * Params.offloading_aim)
         is_ample = need((candidates, candidates.default_timeline)) <= ample
         # A graph that has the step to itself shares its room with none.
         if repeats > 1 or (others and not is_ample) or self._settings.record:
@@ -108,13 +113,20 @@ class MemoryPolicy(PeakPolicy):
             # Each further trial costs a compilation, for a plan that may serve only one step.
             self._low_enough = int(ample / Params.ample_share)
             self._enough = Enough(ample, free)
-            return self._best(candidates, 0), 0
+            if not most:
+                return self._best(candidates, 0), 0
+            at_home = self._best_at_home(candidates, 0, most)
+            best = self._or_offloading(at_home, candidates, aim, most)
+            return best, aim * (best is not at_home)
         if mild := [e for e in self._frontier if not e[0].form.rewrites and need(e) <= free]:
             self._enough = Enough(0, free)
         form, leanest = min(mild or self._frontier, key=need)
-        self._starts[form] = leanest.saved
-        room = CallMemory(*(size + size // 50 for size in astuple(self._held(form, leanest))))
-        return self._within(candidates, room)
+        self._starts[form], held = leanest.saved, self._held(form, leanest)
+        if max(astuple(held)) > most > 0:  # The loss outside it gets half of the room.
+            limit = self._limit_for(CallMemory(aim, aim // 2, aim))
+            return self._or_offloading(None, candidates, limit, limit), limit
+        limit = self._limit_for(CallMemory(*(size + size // 50 for size in astuple(held))))
+        return self._best(candidates, limit), limit
 
     def _add_frontier(
         self, form: RewrittenGraph, need: Callable[[_Estimate], int]
@@ -126,10 +138,11 @@ class MemoryPolicy(PeakPolicy):
         self._frontier += (own := [(form, simulate(graph, point.saved)) for point in points])
         return Offer(form, min(map(need, own)), 0)
 
-    def _within(self, candidates: RewrittenGraph, room: CallMemory) -> tuple[Candidate, int]:
+    def _limit_for(self, room: CallMemory) -> int:
+        """The one limit that stands for all three, from now on."""
         limit = room.backward + self._edge_bytes
-        candidates.lower_limits(limit - room.forward, limit - room.saved)
-        return self._best(candidates, limit), limit
+        self.candidates.lower_limits(limit - room.forward, limit - room.saved)
+        return limit
 
     def _warnings(self, candidates: RewrittenGraph, chosen: Candidate, limit: int) -> list[str]:
         """The step is measured, which settles most doubts."""
@@ -163,7 +176,8 @@ class MemoryPolicy(PeakPolicy):
         return CallMemory(max(live[:turn], default=0), saved, backward)
 
     def _checked(self, chosen: Candidate) -> CallMemory:
-        model = self._held(chosen.of, simulate(chosen.of.description.graph, chosen.timeline.saved))
+        graph, plan = chosen.of.description.graph, chosen.timeline
+        model = self._held(chosen.of, simulate(graph, plan.saved, plan.offloaded))
         if chosen.checked is None or chosen.checked.is_partial:
             return model
         backward = max(chosen.checked.backward.peak_bytes - self._edge_bytes, 0)

@@ -14,6 +14,7 @@ from haversack.planning import IN_PROCESS, Planner
 from haversack.pytorch.analysis.corrections import corrected
 from haversack.pytorch.compat.compilation import Compilation
 from haversack.pytorch.compat.partition import Partition
+from haversack.pytorch.offload import host
 from haversack.pytorch.policies import Choice, advice
 from haversack.pytorch.policies.candidates import Candidate, RewrittenGraph, applied
 from haversack.pytorch.policies.forms import NEVER_ENOUGH
@@ -61,6 +62,10 @@ class PeakPolicy:
         """Where the lowest plan is sought: a peak below which its last percents do not matter."""
         self._enough = NEVER_ENOUGH
         self._has_bad_code = False
+        self._calls = 1
+        """How many are to share the host's memory."""
+        self.depends_on_host = False
+        """Whether the plan follows from how much of the host's memory was free."""
         self.saved: list[str] = []
         self.problem: GraphProblem | None = None
         """The one whose answer was chosen, or None for PyTorch's default."""
@@ -93,7 +98,8 @@ class PeakPolicy:
     def apply(self) -> list[fx.Node]:
         assert self.chosen is not None
         # What broke the check might be a change to inductor, and would then break the job too.
-        if isinstance(self.chosen.of.check_failure, Error | None):
+        # But a plan that offloads is nothing without its copies.
+        if isinstance(self.chosen.of.check_failure, Error | None) or self.chosen.transfers:
             self._compilation.adopt(self.chosen.trial)
         partition = self._partition
         return applied(partition, self._compilation, partition.joint, self.saved, self.choices)
@@ -114,7 +120,8 @@ class PeakPolicy:
         peak = self._settings.peak
         assert peak is not None
         limit = peak.in_bytes(candidates.default.peak_bytes if peak.share else 0)
-        return self._agreed(candidates, self._best(candidates, limit), limit), limit
+        best = self._best_anywhere(candidates, limit) if limit else self._best(candidates, 0)
+        return self._agreed(candidates, best, limit), limit
 
     def _warnings(self, candidates: RewrittenGraph, chosen: Candidate, limit: int) -> list[str]:
         doubts, lowest = (
@@ -140,12 +147,54 @@ class PeakPolicy:
             return [offer(self.candidates)]
         return self.candidates.forms.offers(self._settings, offer, limit, self._enough)
 
+    def _host(self) -> host.Host | None:
+        """None if this graph may not offload."""
+        if advice.must_agree(self._partition.joint):
+            return None
+        return host.of(self.candidates.description.device)
+
+    def _best_anywhere(self, whole: RewrittenGraph, limit: int) -> Candidate:
+        """On the device alone, or with the host if that is allowed."""
+        if (own := self._host()) is None:
+            return self._best(whole, limit)
+        at_home = self._best_at_home(whole, limit, limit) if own.room.is_last_resort else None
+        return self._or_offloading(at_home, whole, limit, limit)
+
+    def _best_at_home(self, whole: RewrittenGraph, limit: int, most: int) -> Candidate | None:
+        """None if the model has no plan within `most`, which spares the check of its lowest."""
+        if _default_fits(whole, limit):
+            return whole.default
+        offers = self._offers(lambda form: self._offer(form, limit), limit)
+        if min(offer.peak_bytes for offer in offers) > most:
+            return None
+        return self._best_of(offers, whole, limit)
+
+    def _or_offloading(
+        self, at_home: Candidate | None, whole: RewrittenGraph, limit: int, most: int
+    ) -> Candidate:
+        """That plan if it holds at most `most`, and otherwise the best that may offload."""
+        if at_home and at_home.need <= most:
+            return at_home
+        own = self._host()
+        assert own is not None
+        self.depends_on_host = own.room.is_last_resort
+        whole.allow_offloading(own, own.room.limit_bytes // self._calls)
+        self._first_answers.clear()
+        best = self._best(whole, limit)
+        return at_home if at_home and at_home.need <= best.need else best
+
     def _best(self, whole: RewrittenGraph, limit: int) -> Candidate:
         """PyTorch's own plan if it fits, else the cheapest that does, else the lowest."""
-        if limit and whole.default_may_fit(limit) and whole.default.need <= limit:
+        if _default_fits(whole, limit):
             return whole.default
+        offers = self._offers(lambda form: self._offer(form, limit), limit)
+        return self._best_of(offers, whole, limit)
+
+    def _best_of(
+        self, offers: list[Offer[RewrittenGraph]], whole: RewrittenGraph, limit: int
+    ) -> Candidate:
         tried: list[Candidate] = []
-        for offer in self._offers(lambda form: self._offer(form, limit), limit):
+        for offer in offers:
             reached = min((each.need for each in tried), default=None)
             if offer.owner.choices and self._has_bad_code:
                 continue
@@ -193,11 +242,16 @@ class PeakPolicy:
         for margin in self._margins[:most]:
             graph = description.graph.with_room(room := candidates.room(limit * margin // 1000))
             start = tried[-1].timeline.saved if tried else self._starts.get(candidates, ())
-            problem = GraphProblem.of(graph, limit, effort=self._settings.effort, start=start)
+            starts = {
+                "start": start,
+                "start_offloaded": tried[-1].timeline.offloaded if tried else (),
+            }
+            problem = GraphProblem.of(graph, limit, effort=self._settings.effort, **starts)
             selection = self._first_answers.pop((candidates, limit), None) or self._solve(problem)
-            if any(tuple(each.timeline.saved) == selection.saved for each in tried):
+            answer = [*selection.saved], [*selection.offloaded]
+            if any((each.timeline.saved, each.timeline.offloaded) == answer for each in tried):
                 break
-            latest = candidates.planned(problem, selection.saved)
+            latest = candidates.planned(problem, *answer)
             tried.append(replace(latest, lower_bound=selection.lower_bound, room=room))
             expected = latest.timeline.peak_bytes
             if len(tried) == 1:
@@ -211,7 +265,7 @@ class PeakPolicy:
                 break
             if self._is_low_enough(latest.need, expected):
                 break
-            description = corrected(description, selection.saved, latest.checked)
+            description = corrected(description, latest.timeline, latest.checked)
         return tried
 
     def _solve(self, problem: GraphProblem) -> Selection:
@@ -255,6 +309,10 @@ class PeakPolicy:
         if chosen.checked is None:
             return plan
         return replace(plan, peak_bytes=chosen.peak_bytes, saved_bytes=chosen.checked.saved_bytes)
+
+
+def _default_fits(whole: RewrittenGraph, limit: int) -> bool:
+    return bool(limit) and whole.default_may_fit(limit) and whole.default.need <= limit
 
 
 def _is_settled(real: int, expected: int, limit: int) -> bool:

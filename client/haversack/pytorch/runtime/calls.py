@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from haversack.pytorch.compat import nodes, runtime, saved_tensors
+from haversack.pytorch.offload.host import Host
+from haversack.pytorch.offload.saved import Shipment
 from haversack.pytorch.runtime.variants import Variants
-from haversack.step.tracker import RunningCall, Tracker
+from haversack.step.running import RunningCall
+from haversack.step.tracker import Tracker
 
 
 def run(
@@ -18,18 +22,29 @@ def run(
     tracker: Tracker,
     call: RunningCall,
     args: tuple[Any, ...],
-    after_spill: Callable[[], None] | None,
+    host: Host | None,
 ) -> Any:
-    """`after_spill` is None where there is no other memory to move saved tensors to."""
     since = runtime.next_node_number()
     results = graph.code[call.option.request](*args)
     # A graph may hand on its result only by changing an input.
     node = runtime.compiled_node(results, since) or runtime.compiled_node(args, since)
-    waiting = node and _Waiting(graph, tracker, call, node, after_spill)
+    waiting = node and _Waiting(graph, tracker, call, node, host)
+    if waiting and host:
+        waiting.given, waiting.results = _weak(args), _weak(results)
     if waiting and graph.returns_logits:
         waiting.logits = weakref.ref(max(nodes.tensors_in(results), key=torch.Tensor.numel))
     tracker.forward_ends(call, waiting)
     return results
+
+
+def input_bytes(args: Iterable[Any]) -> int:
+    """Of the activations among them."""
+    given = [each for each in args if isinstance(each, Tensor) and each.grad_fn]
+    return sum(each.untyped_storage().nbytes() for each in given if runtime.is_ordinary(each))
+
+
+def _weak(values: Iterable[Any]) -> list[weakref.ref[Tensor]]:
+    return [weakref.ref(each) for each in values if isinstance(each, Tensor)]
 
 
 class _Waiting:
@@ -41,14 +56,12 @@ class _Waiting:
         tracker: Tracker,
         call: RunningCall,
         node: Any,
-        after_spill: Callable[[], None] | None,
+        host: Host | None,
     ) -> None:
-        self._graph, self._tracker, self._call, self._after_spill = (
-            graph,
-            tracker,
-            call,
-            after_spill,
-        )
+        self._graph, self._tracker, self._call, self._host = graph, tracker, call, host
+        self._shipment: Shipment | None = None
+        self.given: list[weakref.ref[Tensor]] = []
+        self.results: list[weakref.ref[Tensor]] = []
         self._node = weakref.ref(node, runtime.untraced(lambda _: tracker.call_dropped(call)))
         self._hooks: list[Any] = []
         self.logits: Callable[[], object] = lambda: None
@@ -57,12 +70,33 @@ class _Waiting:
     def is_held(self) -> bool:
         return self._node() is not None
 
-    def spill(self) -> bool:
-        node = self._node()
-        if not (self._after_spill and node and saved_tensors.move_to_host(node)):
+    def send(self) -> bool:
+        """Weights, masks and the call's own results stay, since others hold them anyway."""
+        if not (self._host and (node := self._node())):
             return False
-        self._after_spill()
-        return True
+        shipment = self._shipment = Shipment(self._host)
+        given, results = (
+            [t for ref in refs if (t := ref()) is not None] for refs in (self.given, self.results)
+        )
+        staying = [tensor for tensor in given if not tensor.grad_fn] + results
+        device = self._host.link.device
+        addresses = {s.data_ptr() for t in staying for s in runtime.storages_of(t, device)}
+
+        def replacement(tensor: Tensor) -> Callable[[], Tensor] | None:
+            stays = any(s.data_ptr() in addresses for s in runtime.storages_of(tensor, device))
+            offloaded = None if stays else shipment.send(tensor)
+            return offloaded.take if offloaded else None
+
+        saved_tensors.replace_saved(node, replacement)
+        return bool(shipment)
+
+    def release(self) -> None:
+        if self._shipment:
+            self._shipment.release()
+
+    def fetch(self) -> None:
+        if self._shipment:
+            self._shipment.fetch()
 
     @runtime.untraced
     def _before_backward(self, _gradients: object) -> None:

@@ -121,7 +121,6 @@ class DeviceMeter:
             self._reserved = 0
 
     def restart_reading(self) -> None:
-        """After saved tensors have left the device, before the call that needed their room."""
         self._start = self._peak = self._stats.take().live
 
     def usage(self) -> Usage:

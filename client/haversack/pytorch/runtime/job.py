@@ -19,6 +19,7 @@ from haversack.planning import Planner
 from haversack.pytorch.compat import autotuning, backends, profiler, runtime
 from haversack.pytorch.compat.backends import Compiled, DynamoGraph
 from haversack.pytorch.compat.cuda_graphs import CudaGraphs
+from haversack.pytorch.offload import host
 from haversack.pytorch.report import log
 from haversack.pytorch.runtime import calls, failures, forward_calls
 from haversack.pytorch.runtime.blocks import intercept
@@ -36,7 +37,8 @@ from haversack.step.params import Params
 from haversack.step.phases import Phase
 from haversack.step.profile import AMPLE
 from haversack.step.report import StepReport
-from haversack.step.tracker import RunningCall, Tracker
+from haversack.step.running import RunningCall
+from haversack.step.tracker import Tracker
 from haversack.wire.step import ALLOCATE
 from haversack_solver.errors import Error
 from haversack_solver.step.problem import Allocation, StepProblem
@@ -91,6 +93,8 @@ class Job:
         self._has_closed = True
         if self._process == os.getpid():
             self._lasting.close()
+            if own_host := host.of(self._device):
+                own_host.release()
 
     def leave_fork(self) -> None:
         """In a child, such as a data loader's worker, which would record events for ever."""
@@ -206,7 +210,8 @@ class Job:
             self._meter = CpuMeter() if device.type == "cpu" else self._device_meter(device)
             self._device = device
         store = ProfileFiles(self._settings, self._meter.overhead)
-        return Controller(self._meter, self.compiler, self._allocate, store, self.params)
+        parts = self._meter, self.compiler, self._allocate, store
+        return Controller(*parts, self.params, host.of(device))
 
     def _allocate(self, problem: StepProblem) -> Allocation:
         with self._meter.planning():
@@ -238,14 +243,17 @@ class Job:
         with self.forgiving():
             self._calls_in_backward |= (is_in_backward := runtime.is_in_backward())
             has_stepped = None if is_in_backward else self._weights.has_stepped
+            if not graph.has_run:
+                graph.has_run = True
+                controller.set_input(graph, sizes, calls.input_bytes(args))
             tracker, call = controller.call_begins(graph, sizes, has_stepped)
             self._announce()
         if call is None:
             return first(*args)
-        after_spill = meter.restart_reading if meter else None
+        own_host = host.of(self._device)
         rewind = failures.rewinder(self._device) if meter and graph.may_run_again else None
         try:
-            return calls.run(graph, tracker, call, args, after_spill)
+            return calls.run(graph, tracker, call, args, own_host)
         except torch.OutOfMemoryError as error:
             if rewind is None:
                 raise
@@ -256,7 +264,7 @@ class Job:
             if second is None:
                 raise
         rewind()
-        return calls.run(graph, tracker, second, args, after_spill)
+        return calls.run(graph, tracker, second, args, own_host)
 
     def _before_backward(self) -> None:
         """A CPU's meter cannot start inside the pass, where this job may begin a microbatch."""

@@ -43,6 +43,7 @@ class Variants:
         self.overwrites_saved = self.is_retained = False
         self.returns_logits = self.job_holds_logits = False
         self.has_backward = True
+        self.has_run = False
         self._model_error = 0
 
     def size(self, sizes: tuple[int, ...]) -> Size:
@@ -105,10 +106,11 @@ class GraphCompiler:
 
 
 def _option(entry: list[Any], size: Size) -> PlanOption:
-    forward, saved, backward, cost, flops, chunks, rewrites, tables = entry
+    forward, saved, backward, cost, flops, chunks, rewrites, tables, offloaded = entry
     growth = None
     if tables:
         dims, *rows = tables
         growth = Growth(tuple(dims), *(tuple(map(tuple, each)) for each in rows))
     held = CallMemory(forward, saved, backward)
-    return PlanOption(held, size.extent, cost, flops, None, chunks, growth, tuple(rewrites))
+    form = chunks, growth, tuple(rewrites), offloaded
+    return PlanOption(held, size.extent, cost, flops, None, *form)

@@ -10,7 +10,7 @@ from haversack_solver.peak.params import PARAMS
 from haversack_solver.peak.problem import Graph
 from haversack_solver.peak.search import anneal, ledger
 from haversack_solver.peak.search.moves import MOST_ANCESTORS
-from haversack_solver.peak.search.state import NEVER, build
+from haversack_solver.peak.search.state import NEVER, NONE, build
 from haversack_solver.workspace import Workspace
 
 
@@ -19,14 +19,15 @@ class Annealer:
         self._workspace = workspace
         self._state = state = build(graph, workspace)
         self._totals = state.totals[0]
-        self.choices = state.tensors["free"].nonzero()[0]
-        self.best = np.ones(graph.forward_tensors, bool)
+        self.choices = (state.tensors["free"] | (state.tensors["transfer"] > 0)).nonzero()[0]
+        self.best = np.arange(len(state.marks)) < graph.forward_tensors
         self._pending = np.zeros(MOST_ANCESTORS, np.int32)
         self._search = search = np.zeros(1, anneal.SEARCH)[0]
         ledger.open_books(state)
 
         costs = state.operations["cost"]
-        cost_bits = (int(costs.sum()) + int(state.tensors["save_cost"].sum())).bit_length()
+        others = int(state.tensors["save_cost"].sum()) + 2 * int(state.tensors["transfer"].sum())
+        cost_bits = (int(costs.sum()) + others).bit_length()
         most_bytes = int(graph.sizes.sum()) + int(graph.scratch_bytes.max(initial=0))
         most_bytes += int(graph.corrections.max(initial=0))
         search["cost_shift"] = anneal.ENERGY_BITS - cost_bits
@@ -55,8 +56,12 @@ class Annealer:
         self._totals["random"] = 1
 
     def visit(self, marks: Array) -> tuple[int, int]:
-        """Make it the current plan, and return its peak and its cost."""
+        """Make it the current plan, and return its peak and its cost.
+
+        With only one mark for each tensor, it offloads nothing.
+        """
         self._workspace.check()
+        marks = np.pad(marks, (0, len(self.best) - len(marks)))
         ledger.adopt(self._state, marks)
         return int(self._totals["peak"]), int(self._totals["cost"])
 
@@ -75,6 +80,9 @@ class Annealer:
     def saved(self) -> tuple[int, ...]:
         """By the current plan."""
         return tuple(self._state.tensors["saved"].nonzero()[0].tolist())
+
+    def offloaded(self) -> tuple[int, ...]:
+        return tuple((self._state.tensors["inbound"] != NONE).nonzero()[0].tolist())
 
     def lower(self, work: int, heat: int, fall: int, below: int) -> None:
         """One round from the best plan, which ends when that is within the limit."""

@@ -40,17 +40,25 @@ def open_books(state: State) -> None:
 def adopt(state: State, marks: Array) -> None:
     """Take over `marks` wherever there is a choice."""
     for index in range(len(marks)):
-        if state.tensors[index].free and state.marks[index] != marks[index]:
+        if is_choice(state, index) and state.marks[index] != marks[index]:
             flip(state, index)
     settle(state)
     excess(state, NEVER, 0)
 
 
 @inlined
+def is_choice(state: State, index: int) -> bool:
+    """Whether the search may change this mark."""
+    made = state.totals[0].made
+    return bool(state.tensors[index].free if index < made else state.tensors[index - made].transfer)
+
+
+@inlined
 def flip(state: State, index: int) -> None:
     """Change one mark. The books are out of date until `settle`."""
     state.marks[index] = not state.marks[index]
-    _enqueue(state, state.tensors[index].producer)
+    made = state.totals[0].made
+    _enqueue(state, state.tensors[index if index < made else index - made].producer)
 
 
 @helper
@@ -100,6 +108,9 @@ def _review(state: State, index: int) -> None:
             if reader.begin != NEVER:
                 needed, tensor.last = min(needed, reader.begin), max(tensor.last, reader.until)
         tensor.saved = needed != NEVER and state.marks[written]
+        if tensor.transfer:
+            is_offloaded = tensor.saved and state.marks[totals.made + written]
+            tensor.inbound = _inbound(state, needed >> _OPERATION_BITS) if is_offloaded else NONE
         if not state.marks[written]:
             first = min(first, needed)
             until = max(until, tensor.last if tensor.fused_again else NONE)
@@ -115,6 +126,12 @@ def _review(state: State, index: int) -> None:
         totals.work += 4 + operation.reads_to - operation.reads_from
     for written in range(operation.writes_from, operation.writes_to):
         _book(state, state.tensors[written], 1)
+
+
+@inlined
+def _inbound(state: State, step: int) -> int:
+    stage = state.operations[step].stage - 1
+    return int(stage) if state.stages[stage].first >= state.totals[0].forward else NONE
 
 
 @inlined
@@ -144,10 +161,32 @@ def _book(state: State, tensor: Record, sign: int) -> None:
         _enter(state, made, size, 0)
         if not tensor.output:
             _enter(state, tensor.last if tensor.saved else tensor.own_end, 0, size)
+    if tensor.inbound != NONE:
+        _book_copies(state, tensor, sign)
     remade = state.operations[tensor.producer].begin
     if remade != NEVER and not tensor.fused_again:
         _enter(state, remade, size, 0)
         _enter(state, remade if tensor.saved else max(remade, tensor.last), 0, size)
+
+
+@helper
+def _book_copies(state: State, tensor: Record, sign: int) -> None:
+    """An offloaded tensor is a saved one that is away for a while."""
+    totals, size = state.totals[0], sign * tensor.memory
+    outbound = state.stages[state.operations[tensor.producer].stage + 1]
+    inbound = state.stages[tensor.inbound]
+    if tensor.own_end >> _OPERATION_BITS > outbound.last:
+        _enter(state, tensor.own_end, 0, size)
+    else:
+        state.operations[outbound.last].leaving += size
+        _touch(state, outbound.last)
+    state.operations[inbound.first].arriving += size
+    _touch(state, inbound.first)
+    totals.cost += min(outbound.spare, 0) + min(inbound.spare, 0)
+    outbound.spare -= sign * tensor.transfer
+    inbound.spare -= sign * tensor.transfer
+    totals.cost += sign * tensor.offload_cost - min(outbound.spare, 0) - min(inbound.spare, 0)
+    totals.host_room -= size
 
 
 @inlined
@@ -195,7 +234,7 @@ def _sum_step(state: State, step: int) -> None:
     operations, totals = state.operations, state.totals[0]
     host = operations[step]
     previous, resident, arrival = NONE, host.first_rerun, host.first_arrival
-    live = high = 0
+    live = high = host.arriving
     while resident != NONE or arrival != NONE:
         if arrival == NONE or NONE < resident < arrival:
             index, resident = resident, operations[resident].next_rerun
@@ -209,7 +248,7 @@ def _sum_step(state: State, step: int) -> None:
     _link(operations, step, previous, NONE)
     host.first_arrival, host.stale = NONE, False
     high = max(high, live + _rise(host, host.taken, host.dying)) + host.correction
-    _raise_sums(state, totals.leaves + step, live + host.taken - host.given, high)
+    _raise_sums(state, totals.leaves + step, live + host.taken - host.given - host.leaving, high)
 
 
 @inlined

@@ -5,8 +5,8 @@ compute it from, and often in exchange for saving a neighbour, which slides a cu
 What one block has learnt, an equal one takes over in a single move.
 """
 
-from haversack_solver.jit import Array, inlined
-from haversack_solver.peak.search.ledger import flip, settle
+from haversack_solver.jit import Array, helper, inlined
+from haversack_solver.peak.search.ledger import flip, is_choice, settle
 from haversack_solver.peak.search.state import NEVER, NONE, State
 
 _LONGEST_WALK = 12
@@ -32,8 +32,10 @@ def propose(state: State, choices: Array, pending: Array) -> bool:
         return False
     if below(state, 16) < state.totals[0].imitations:
         _imitate(state, index)
-        settle(state)
-        return bool(state.totals[0].flipped)
+        return _suits_host(state) and bool(state.totals[0].flipped)
+    if state.tensors[index].transfer and below(state, 3) == 0:
+        _relocate(state, index, choices, pending)
+        return _suits_host(state)
     was_saved = state.tensors[index].saved
     _toggle(state, index, pending)
     kind = below(state, 8)
@@ -44,8 +46,34 @@ def propose(state: State, choices: Array, pending: Array) -> bool:
         _toggle(state, _neighbour(state, index, below(state, 2) == 0), pending)
     elif kind == 4:
         _toggle(state, _stranger(state, choices, not was_saved), pending)
+    return _suits_host(state)
+
+
+@inlined
+def _suits_host(state: State) -> bool:
+    """Settles the books. A change that asks too much of the host is taken back."""
     settle(state)
-    return True
+    if state.totals[0].host_room >= 0:
+        return True
+    undo(state)
+    return False
+
+
+@helper
+def _relocate(state: State, index: int, choices: Array, pending: Array) -> None:
+    """Offload a tensor, or keep an offloaded one. Often another takes the place that it leaves."""
+    made, goes = state.totals[0].made, state.tensors[index].inbound == NONE
+    _set(state, index, True)
+    _set(state, made + index, goes)
+    kind = below(state, 4)
+    if kind == 0:
+        _toggle(state, _neighbour(state, index, goes), pending)
+    elif kind == 1:
+        _toggle(state, _stranger(state, choices, not goes), pending)
+    elif kind == 2:
+        other = _stranger(state, choices, True)
+        if other != NONE and other != index:
+            _set(state, made + other, not goes)
 
 
 @inlined
@@ -67,10 +95,12 @@ def _imitate(state: State, index: int) -> None:
     period = min(span // (count - 1), _LONGEST_COPY)
     length = period if below(state, 2) else 1 + below(state, period)
     start = max(index - length // 2, -shift, 0)
-    for own in range(start, min(start + length, len(state.marks) - max(shift, 0))):
+    made = state.totals[0].made
+    for own in range(start, min(start + length, made - max(shift, 0))):
         twin = tensors[own + shift]
         if twin.last != NONE and twin.kind == tensors[own].kind:
             _set(state, own, twin.saved)
+            _set(state, made + own, twin.inbound != NONE)
     state.totals[0].work += length // 2
 
 
@@ -82,6 +112,8 @@ def _toggle(state: State, index: int, pending: Array) -> None:
     tensor = state.tensors[index]
     operation, mark = state.operations[tensor.producer], not tensor.saved
     _set(state, index, mark)
+    if mark and tensor.transfer:
+        _set(state, state.totals[0].made + index, below(state, 2) == 0)
     if operation.writes_to - operation.writes_from > 1 and below(state, 4):
         for sibling in range(operation.writes_from, operation.writes_to):
             _set(state, sibling, mark)
@@ -124,7 +156,7 @@ def _among(values: Array, count: int, value: int) -> bool:
 @inlined
 def _set(state: State, index: int, mark: bool) -> None:
     totals = state.totals[0]
-    changes = state.tensors[index].free and state.marks[index] != mark
+    changes = is_choice(state, index) and state.marks[index] != mark
     if changes and totals.flipped < len(state.flipped):
         flip(state, index)
         state.flipped[totals.flipped] = index

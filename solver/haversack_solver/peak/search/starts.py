@@ -15,7 +15,9 @@ _PATIENCE = 10
 class Checkpoints:
     """Plans that cut the forward pass into stretches, and save only what crosses between them."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, is_offloaded: bool = False) -> None:
+        """What `is_offloaded` takes no room from later stretches."""
+        self._kept = int(not is_offloaded)
         count, turn = graph.forward_tensors, graph.forward_operations
         self._producers, sizes = graph.producers[:count], graph.sizes[:count].copy()
         forward = graph.readers < turn
@@ -36,7 +38,7 @@ class Checkpoints:
         cuts = np.empty(len(self._made), np.int64)
 
         def tried(room: int) -> tuple[int, int]:
-            _place_cuts(self._made, self._crossing, room, cuts)
+            _place_cuts(self._made, self._crossing, self._kept, room, cuts)
             return peak_of(cuts[self._producers] != cuts[self._last_reads]), room
 
         best = tried(room := int(self._made[-1]) + 1)
@@ -48,7 +50,7 @@ class Checkpoints:
 
 
 @kernel
-def _place_cuts(made: Array, crossing: Array, room: int, cuts: Array) -> None:
+def _place_cuts(made: Array, crossing: Array, kept: int, room: int, cuts: Array) -> None:
     """Count the cuts before each operation.
 
     A stretch has the room that earlier cuts leave. It ends in its second half, where least crosses.
@@ -66,7 +68,7 @@ def _place_cuts(made: Array, crossing: Array, room: int, cuts: Array) -> None:
         for index in range(start, best + 1):
             cuts[index] = count
         start, count, before = best + 1, count + 1, made[best]
-        room = max(room - crossing[best], least)
+        room = max(room - kept * crossing[best], least)
 
 
 def crossings(cheap: Array, lean: Array, count: int) -> Iterator[Array]:

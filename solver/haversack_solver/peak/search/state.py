@@ -14,6 +14,7 @@ from haversack_solver.peak.lifetimes import ranges
 from haversack_solver.peak.params import PARAMS
 from haversack_solver.peak.problem import Graph
 from haversack_solver.peak.search.twins import groups
+from haversack_solver.peak.stages import Stages
 from haversack_solver.workspace import Workspace
 
 NEVER = 2**62
@@ -32,6 +33,9 @@ OPERATION = record(
     given=np.int64,
     retaken=np.int64,  # ...and by its rerun.
     regiven=np.int64,
+    arriving=np.int64,  # Bytes that set out from the host before its step...
+    leaving=np.int64,  # ...and those that have reached the host after it.
+    stage=np.int32,
     dying=np.int32,  # How many of that size are freed by its run, and by its rerun.
     redying=np.int32,
     reads_from=np.int32,
@@ -50,6 +54,9 @@ TENSOR = record(
     save_cost=np.int64,
     own_end=np.int64,  # The moment of its last use in the pass that makes it.
     last=np.int64,  # For a forward tensor, the moment of its last use in backward, or NONE.
+    transfer=np.int64,  # This and the next are described in `stages`.
+    offload_cost=np.int64,
+    inbound=np.int32,  # The stage in which it comes back, or NONE if it is not offloaded.
     producer=np.int32,
     readers_from=np.int32,
     readers_to=np.int32,
@@ -62,10 +69,14 @@ TENSOR = record(
     free=np.bool_,  # Whether the search may choose its mark.
     saved=np.bool_,  # Marked, and read by the backward pass.
 )
+STAGE = record(spare=np.int64, first=np.int64, last=np.int64)
+"""The time that its copies leave unused, which may be negative, and its operations."""
 SPAN = record(net=np.int64, high=np.int64)
 """Over a run of steps: the change in live bytes, and the highest that it got on the way."""
 TOTALS = record(
     forward=np.int64,
+    made=np.int64,  # The number of forward tensors.
+    host_room=np.int64,  # The bytes that the host can still take.
     top=np.int64,  # The spans are `tree[top : 2 * top]`, and step s is `tree[leaves + s]`.
     leaves=np.int64,
     queued=np.int64,
@@ -83,7 +94,11 @@ class State(NamedTuple):
     operations: Array
     tensors: Array
     marks: Array
-    """For each forward tensor: save it, if the backward pass turns out to need it."""
+    """For each forward tensor: save it, if the backward pass turns out to need it.
+
+    If the graph offloads, as many again follow: offload it, if it is saved.
+    """
+    stages: Array
     reads: Array
     readers: Array
     twins: Array
@@ -98,7 +113,7 @@ class State(NamedTuple):
 
 def bytes_needed(graph: Graph) -> int:
     """For the state, the search beside it, and NumPy's temporaries while they are filled."""
-    per_operation = OPERATION.itemsize + 4 * SPAN.itemsize + 64
+    per_operation = OPERATION.itemsize + STAGE.itemsize + 4 * SPAN.itemsize + 96
     per_tensor = TENSOR.itemsize + 256
     arrays = graph.operations * per_operation + len(graph.sizes) * per_tensor
     return arrays + len(graph.readers) * 32 + 4096
@@ -132,15 +147,19 @@ def build(graph: Graph, workspace: Workspace) -> State:
     marks[graph.must_save] = True
     tensors["free"] = ~marks & (graph.producers < forward)
     tensors["free"][graph.never_save] = False
+    stages = _stages(graph, operations, tensors)
+    marks = marks[: graph.forward_tensors]
 
     leaves = 1 << max(count - 1, 0).bit_length()
     totals = np.zeros(1, TOTALS)
     totals["forward"], totals["leaves"], totals["top"] = forward, leaves, min(leaves, SPANS)
     totals["imitations"] = PARAMS.imitations
+    totals["made"], totals["host_room"] = graph.forward_tensors, graph.host_bytes
     return State(
         operations,
         tensors,
-        marks[: graph.forward_tensors],
+        np.append(marks, np.zeros_like(marks)) if graph.offloads else marks,
+        stages,
         graph.read_tensors.astype(np.int32),
         graph.readers[by_tensor].astype(np.int32),
         twins,
@@ -148,6 +167,17 @@ def build(graph: Graph, workspace: Workspace) -> State:
         np.ones(-(-count * min(leaves, SPANS) // leaves), np.int64),
         np.zeros(forward + 1, np.int32),
         np.zeros(count, np.int32),
-        np.zeros(len(tensors), np.int32),
+        np.zeros(len(tensors) * (1 + graph.offloads), np.int32),
         totals,
     )
+
+
+def _stages(graph: Graph, operations: Array, tensors: Array) -> Array:
+    """It also fills in what the operations and tensors need to know of them."""
+    known = Stages(graph)
+    operations["stage"], tensors["inbound"] = known.of_operation, NONE
+    tensors["transfer"], tensors["offload_cost"] = known.transfers, known.fixed_costs()
+    stages = np.zeros(len(known.starts), STAGE)
+    stages["first"], stages["last"] = known.starts, known.lasts
+    stages["spare"] = graph.stage_costs if graph.offloads else 0
+    return stages

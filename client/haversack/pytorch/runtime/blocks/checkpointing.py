@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from haversack.pytorch.compat import runtime
 from haversack.pytorch.runtime.blocks.rerun import Rerun
 from haversack.pytorch.runtime.blocks.sites import BlockGraph, Site
 from haversack.pytorch.runtime.blocks.state import State
 from haversack.pytorch.runtime.blocks.vetting import CHANGES_TENSORS, Vetting
-from haversack.step.tracker import RunningCall
+from haversack.step.running import RunningCall
 
 
 class Call(NamedTuple):
@@ -56,7 +57,8 @@ class Checkpointing:
         if not self._is_first and figures.explains(planned.size):
             return False
         copied = main_bytes if id(main) in freed.copied else 0
-        return figures.add(self._graph.sample(planned.size, freed, copied))
+        movable = main_bytes * (main.requires_grad and runtime.is_ordinary(main))
+        return figures.add(self._graph.sample(planned.size, freed, copied, movable))
 
     def _parts(self) -> list[nn.Module]:
         return [] if self._call.module is None else list(self._call.module.modules())

@@ -20,15 +20,12 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from haversack.errors import warn
 from haversack.pytorch.compat import modules, runtime
+from haversack.pytorch.offload.saved import Offloaded, Shipment
 from haversack.pytorch.runtime.blocks import arguments
 from haversack.pytorch.runtime.blocks.ambient import Ambient, without_cast_cache
 from haversack.pytorch.runtime.blocks.hooks import Hooks
 from haversack.pytorch.runtime.blocks.state import State
 from haversack_solver.errors import Error
-
-_MODIFIED = (
-    "one of the variables needed for gradient computation has been modified by an inplace operation"
-)
 
 
 class _Nesting(threading.local):
@@ -109,6 +106,7 @@ class Rerun:
         """What the second run reads, each with its version."""
         self._saved_anyway: set[int] = set()
         """The ids of those that the block as written saves, and so must not change."""
+        self._offloaded: Offloaded | None = None
 
     def first_run(self, args: Any, kwargs: Any) -> Any:
         with ExitStack() as stack:
@@ -132,7 +130,7 @@ class Rerun:
 
     def keep(self) -> None:
         """It holds what it has saved, as if it had run as written."""
-        self._watched, self._arguments = [], None
+        self._watched, self._arguments, self._offloaded = [], None, None
         del self.state, self.hooks
 
     def let_go(self, share: float, args: Any, kwargs: Any, results: Any) -> Freed:
@@ -163,6 +161,15 @@ class Rerun:
         self.state.let_go_of_graphs()
         return Freed(*freed, self._copy_inputs(given))
 
+    def offload(self, place: int, shipment: Shipment) -> None:
+        """Its input at this place among its tensors waits on the host until the second run."""
+        kept = arguments.tensors_in(self._arguments)[place : place + 1]
+        if kept and not self._offloaded and (offloaded := shipment.send(old := kept[0])):
+            self._offloaded, new = offloaded, offloaded.stand_in
+            self._arguments = arguments.copied(self._arguments, lambda t: new if t is old else t)
+            self._watched = [(new if t is old else t, version) for t, version in self._watched]
+            self._saved_anyway = {id(new) if key == id(old) else key for key in self._saved_anyway}
+
     def before_change(self, weights: set[int]) -> None:
         """An optimizer is about to step. Under autocast, a backward pass may still follow."""
         touched = {id(tensor) for tensor, _ in self._watched} & weights
@@ -175,7 +182,7 @@ class Rerun:
         was_checked, self._is_checked = self._is_checked, True
         for tensor in () if was_checked else self.changed():
             if id(tensor) in self._saved_anyway:
-                raise RuntimeError(f"{_MODIFIED}: a tensor of shape {list(tensor.shape)}")
+                raise runtime.modified_in_place(tensor)
             warn(
                 "a tensor that a checkpointed block reads was changed before its backward pass, so "
                 "this step's gradients may differ. That block runs as it is written from now on"
@@ -219,7 +226,7 @@ class Rerun:
                 runtime.after_backward(_drop_retained)
         assert slot.tensor is not None
         if runtime.version_of(slot.tensor) != slot.version:
-            raise RuntimeError(f"{_MODIFIED}: a tensor of shape {list(slot.tensor.shape)}")
+            raise runtime.modified_in_place(slot.tensor)
         return slot.tensor
 
     def _drop(self) -> None:
@@ -257,8 +264,13 @@ class Rerun:
         if modules.collectives_so_far() != collectives:
             self._on_trouble("it communicates with other ranks")
 
+    def _for_second_run(self, tensor: Tensor) -> Tensor:
+        if self._offloaded and tensor is self._offloaded.stand_in:
+            return self._offloaded.take().requires_grad_()
+        return arguments.without_history(tensor)
+
     def _run_again(self) -> Any:
-        args, kwargs = arguments.copied(self._arguments, arguments.without_history)
+        args, kwargs = arguments.copied(self._arguments, self._for_second_run)
         with ExitStack() as stack:
             for context in (torch.enable_grad(), in_block(), self._ambient.as_it_was()):
                 stack.enter_context(context)

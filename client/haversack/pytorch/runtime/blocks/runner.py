@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from haversack.pytorch.compat import modules, patches, runtime
+from haversack.pytorch.offload import host as hosts
+from haversack.pytorch.offload.saved import Shipment
 from haversack.pytorch.runtime.blocks import own_checkpoints, sites, structure
 from haversack.pytorch.runtime.blocks.arguments import tensors_in
 from haversack.pytorch.runtime.blocks.checkpointing import Call, Checkpointing
@@ -23,7 +25,8 @@ from haversack.pytorch.runtime.blocks.waiting import Waiting, nodes_of
 from haversack.pytorch.runtime.blocks.whole_model import WholeModels
 from haversack.settings import Settings
 from haversack.step.profile import AS_WRITTEN
-from haversack.step.tracker import RunningCall, Tracker
+from haversack.step.running import RunningCall
+from haversack.step.tracker import Tracker
 
 
 class Host(Protocol):
@@ -122,9 +125,10 @@ class Blocks:
             return as_written()
         tracker, planned = begun
         before, since, self._running = nodes_of(inputs[:1]), runtime.next_node_number(), call.site
+        rerun = None
         with in_block():
             if planned.option.request != AS_WRITTEN:
-                results = self._checkpointed(call, graph, planned, inputs[0])
+                results, rerun = self._checkpointed(call, graph, planned, inputs[0])
             else:
                 results = call.function(*call.args, **call.kwargs)
                 if not self._keeps_checkpoints:  # There is room for it, and so perhaps for more.
@@ -132,7 +136,12 @@ class Blocks:
         if call.site.is_left_alone:
             self._host.block_left()
         nodes = [n for n in nodes_of(tensors_in(results)) if runtime.is_node_since(n, since)]
-        tracker.forward_ends(planned, Waiting(tracker, planned, before, nodes) if nodes else None)
+        waiting = Waiting(tracker, planned, before, nodes) if nodes else None
+        if waiting and rerun and (own_host := hosts.of(graph.device)):
+            place = next(n for n, tensor in enumerate(given) if tensor is inputs[0])
+            waiting.allow_offloading(rerun, place, Shipment(own_host))
+        with self.forgiving():
+            tracker.forward_ends(planned, waiting)
         return results
 
     def _graph(
@@ -154,18 +163,18 @@ class Blocks:
 
     def _checkpointed(
         self, call: Call, graph: BlockGraph, planned: RunningCall, main: Tensor
-    ) -> Any:
+    ) -> tuple[Any, Rerun | None]:
         checkpointing = None
         with self.forgiving():
             checkpointing = Checkpointing(call, graph)
         if checkpointing is None:
-            return call.function(*call.args, **call.kwargs)
+            return call.function(*call.args, **call.kwargs), None
         results = checkpointing.rerun.first_run(call.args, call.kwargs)
         self._waiting.add(checkpointing.rerun)
         with self.forgiving():
             if checkpointing.finish(planned, main, results):
                 self._host.block_measured(graph, planned)
-        return results
+        return results, checkpointing.rerun
 
 
 def _may_follow() -> bool:

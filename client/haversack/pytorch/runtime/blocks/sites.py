@@ -50,7 +50,7 @@ class BlockGraph:
         is_known = not self.needs_measuring and self.figures.explains(self.size(sizes))
         return request if is_known else CHECKPOINTED
 
-    def sample(self, size: Size, freed: Freed, copied: int) -> Sample:
+    def sample(self, size: Size, freed: Freed, copied: int, input_bytes: int) -> Sample:
         """Its cost is an estimate, which takes each weight to be multiplied with each row."""
         own = size.dims[: self._rank] or (1,)
         rows = math.prod(own) // own[1 if self._is_convolution else -1]
@@ -58,7 +58,7 @@ class BlockGraph:
         width = 2 if torch.is_autocast_enabled(self.device.type) else self._item_bytes
         arithmetic = prices.of_flops(flops, width, self._is_convolution)
         cost = arithmetic + prices.of_bytes(_TRAFFIC * sum(freed.storages))
-        return Sample(size, freed.storages, freed.places, copied, flops, max(cost, 1))
+        return Sample(size, freed.storages, freed.places, copied, flops, max(cost, 1), input_bytes)
 
 
 class Site:

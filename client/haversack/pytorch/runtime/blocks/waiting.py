@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from haversack.pytorch.compat import runtime
-from haversack.step.tracker import RunningCall, Tracker
+from haversack.pytorch.offload.saved import Shipment
+from haversack.pytorch.runtime.blocks.rerun import Rerun
+from haversack.step.running import RunningCall
+from haversack.step.tracker import Tracker
 
 
 class Waiting:
@@ -25,13 +28,28 @@ class Waiting:
             node.register_prehook(hook.begin)
         # Only those nodes hold the hook, so it lives as long as the call's graph.
         self._hook = weakref.ref(hook, runtime.untraced(lambda _: tracker.call_dropped(call)))
+        self._shipment: Shipment | None = None
+
+    def allow_offloading(self, rerun: Rerun, place: int, shipment: Shipment) -> None:
+        """Of a checkpoint's main input, which is at this place among its tensors."""
+        self._rerun, self._place, self._shipment = weakref.ref(rerun), place, shipment
 
     def is_held(self) -> bool:
         return self._hook() is not None
 
-    def spill(self) -> bool:
-        """What a block saves is spread over nodes that are not its own to change."""
-        return False
+    def send(self) -> bool:
+        """What a block saves as it is written is spread over nodes that are not its own."""
+        if self._shipment is not None and (rerun := self._rerun()):
+            rerun.offload(self._place, self._shipment)
+        return bool(self._shipment)
+
+    def release(self) -> None:
+        if self._shipment:
+            self._shipment.release()
+
+    def fetch(self) -> None:
+        if self._shipment:
+            self._shipment.fetch()
 
 
 def nodes_of(tensors: Sequence[Tensor]) -> list[Any]:

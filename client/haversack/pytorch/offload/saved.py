@@ -1,0 +1,75 @@
+"""What a call has saved, moved to the host after the call has ended."""
+
+from __future__ import annotations
+
+import weakref
+
+from torch import Tensor
+
+from haversack.pytorch.compat import runtime
+from haversack.pytorch.offload.host import Host
+from haversack.pytorch.offload.parcel import Layout, Parcel, storage_bytes
+
+
+class Shipment:
+    """A call's parcels. It does not keep them alive: they go with the call's autograd graph."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._storages: weakref.WeakValueDictionary[int, _Storage] = weakref.WeakValueDictionary()
+
+    def __bool__(self) -> bool:
+        return bool(self._storages)
+
+    def send(self, tensor: Tensor) -> Offloaded | None:
+        """What is to be saved in its place. None if it stays."""
+        link = self._host.link
+        is_plain = runtime.is_ordinary(tensor) and not (tensor.is_conj() or tensor.is_neg())
+        if not is_plain or tensor.device != link.device:
+            return None
+        own = tensor.untyped_storage()
+        if own.nbytes() < link.least_bytes:
+            return None
+        if (storage := self._storages.get(own.data_ptr())) is None:
+            if (parcel := Parcel.sent(self._host, storage_bytes(tensor))) is None:
+                return None
+            storage = self._storages[own.data_ptr()] = _Storage(parcel)
+        return Offloaded(tensor, storage)
+
+    def release(self) -> None:
+        for storage in list(self._storages.values()):
+            storage.parcel.release()
+
+    def fetch(self) -> None:
+        for storage in list(self._storages.values()):
+            storage.parcel.fetch()
+
+
+class Offloaded:
+    def __init__(self, tensor: Tensor, storage: _Storage) -> None:
+        self._storage, self._layout = storage, Layout.of(tensor)
+        storage.users += 1
+        self.stand_in = tensor.detach()
+        """It has the tensor's shape and shares its version counter, but none of its memory."""
+        self.stand_in.data = tensor.new_empty(()).expand(tensor.shape)
+        self._version = runtime.version_of(tensor)
+
+    def take(self) -> Tensor:
+        # Autograd would refuse it too, had it stayed. The copy may even have caught it halfway.
+        if runtime.version_of(self.stand_in) != self._version:
+            raise runtime.modified_in_place(self.stand_in)
+        return self._layout.over(self._storage.take())
+
+
+class _Storage:
+    """Several saved tensors may be views of one, which then comes back once for them all."""
+
+    def __init__(self, parcel: Parcel) -> None:
+        self.parcel, self.users, self._taken = parcel, 0, 0
+        self._back: Tensor | None = None
+
+    def take(self) -> Tensor:
+        back = self.parcel.take() if self._back is None else self._back
+        self._taken += 1
+        self._back = back if self._taken % self.users else None
+        return back
