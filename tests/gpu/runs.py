@@ -81,3 +81,11 @@ def run(*arguments, **options):
 
 def as_flags(options):
     return [f"--{name}={value}" for name, value in options.items()]
+
+
+def traced(cache, offered_mib, watcher, faults, *arguments, checks=True, **options):
+    """The run, and the figures of its streams for each fault. `traced_job` describes the rest."""
+    script = "-m", "tests.gpu.traced_job", watcher, ",".join(faults)
+    done = run(cache, offered_mib, *script, *arguments, **options)
+    lines = re.findall(r'^\{"fault".*', (done.checked() if checks else done).log, re.MULTILINE)
+    return done, list(map(json.loads, lines))

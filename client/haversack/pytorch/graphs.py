@@ -97,7 +97,7 @@ class Graphs:
             if policy.depends_on_host:
                 compilation.keep_out_of_cache()
             # With more of the host's memory, a later run may fit where this one does not.
-            is_final = not policy.depends_on_host or chosen.need <= (report.budget_bytes or 0)
+            is_final = not policy.depends_on_host or policy.has_fitted
             if chosen.of.check_failure is None and is_final:
                 plan = {"saved": policy.saved, "form": policy.choices}
                 plan_cache.write(kept_in, {"note": note, "transfers": chosen.transfers, **plan})

@@ -47,7 +47,7 @@ class Params:
     """The calls to expect of a graph whose share of the model cannot be told from its weights."""
     block_margin: float = 0.5
     """The share of what a block saves that its passes are taken to need besides."""
-    offloading_aim: float = 0.9
+    offloading_aim: float = 0.92
     """A first plan that offloads aims at this share of its room, since more is still to come."""
     bytes_a_logit: int = 10
     """What an uncompiled loss adds: three float32 tensors at once, for which logits make way."""

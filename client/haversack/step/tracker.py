@@ -123,10 +123,15 @@ class Tracker:
         highest = max(range(len(readings)), key=lambda moment: readings[moment].peak)
         has_retained = any(call.retained for call in self.calls)
         has_backward = has_retained or any(call.backward for call in self.calls)
-        options = [call.option for call in self.calls]
+        options = [*map(self._as_it_ran, self.calls)]
         return Observation(
             seen, options, readings[highest].peak, highest, has_backward, has_retained
         )
+
+    def _as_it_ran(self, call: RunningCall) -> PlanOption:
+        if call.left is None or call.option.offloads_saved:
+            return call.option
+        return self._profile.graphs[call.graph].offloading(call.option, self._profile.host)
 
     def _waiting_before(self, call: RunningCall) -> RunningCall | None:
         if not self._profile.host.limit_bytes or call not in self.calls:

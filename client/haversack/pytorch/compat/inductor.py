@@ -165,6 +165,9 @@ def _bytes(buffer: Any) -> int:
     sizes: Any = V.graph.sizevars
     hint = getattr(sizes, "optimization_hint", None) or sizes.size_hint
     try:
+        layout = buffer.get_layout()
+        if layout.size and not any(layout.stride):  # One element, as an offload's ticket is.
+            return 0
         return int(hint(buffer.get_numel(), fallback=0) * buffer.get_dtype().itemsize)
     except (AttributeError, NotImplementedError):  # A tuple, a size or an opaque object.
         return 0

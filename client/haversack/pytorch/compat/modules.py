@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import pairwise
@@ -120,13 +121,22 @@ def is_under_dynamo() -> bool:
 
 
 def is_transformed() -> bool:
-    """By a tracer, a dispatch mode or `torch.func`, none of which a second run would be under."""
+    """By a tracer, a dispatch mode or `torch.func`, none of which a second run would be under.
+
+    The stream sanitizer is a dispatch mode too, but it only watches, and does so to the end.
+    """
+    modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
     return bool(
-        torch._C._len_torch_dispatch_stack()
+        any(type(mode).__module__ != "torch.cuda._sanitizer" for mode in modes)
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
         or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+def may_raise_in_hooks() -> bool:
+    """The stream sanitizer's callbacks lose an exception that passes through autograd."""
+    return "torch.cuda._sanitizer" not in sys.modules
 
 
 def replacing_checkpoint(replacement: Call) -> AbstractContextManager[None]:

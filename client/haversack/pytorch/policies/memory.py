@@ -116,6 +116,7 @@ class MemoryPolicy(PeakPolicy):
             if not most:
                 return self._best(candidates, 0), 0
             at_home = self._best_at_home(candidates, 0, most)
+            self._low_enough = most
             best = self._or_offloading(at_home, candidates, aim, most)
             return best, aim * (best is not at_home)
         if mild := [e for e in self._frontier if not e[0].form.rewrites and need(e) <= free]:

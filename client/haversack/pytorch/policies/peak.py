@@ -66,6 +66,8 @@ class PeakPolicy:
         """How many are to share the host's memory."""
         self.depends_on_host = False
         """Whether the plan follows from how much of the host's memory was free."""
+        self.has_fitted = False
+        """Whether such a plan fits."""
         self.saved: list[str] = []
         self.problem: GraphProblem | None = None
         """The one whose answer was chosen, or None for PyTorch's default."""
@@ -181,6 +183,7 @@ class PeakPolicy:
         whole.allow_offloading(own, own.room.limit_bytes // self._calls)
         self._first_answers.clear()
         best = self._best(whole, limit)
+        self.has_fitted = best.need <= most
         return at_home if at_home and at_home.need <= best.need else best
 
     def _best(self, whole: RewrittenGraph, limit: int) -> Candidate:

@@ -1,6 +1,7 @@
 """Lets a dropout's result be recomputed from its saved mask, which is a quarter of its size.
 
-One operation makes both, and may not run again. Inductor takes it apart by itself.
+One operation makes both, and may not run again. Inductor takes it apart by itself, unless
+`fallback_random` is set, and then it cannot compile the operation that would be added here.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ class Dropout(Rewrite):
     name = "dropout"
 
     def apply(self, edit: Edit, choice: None) -> None:
-        results = _separate(edit.joint.graph)
+        results = [] if edit.for_inductor else _separate(edit.joint.graph)
 
         def finish(saved: list[fx.Node]) -> list[fx.Node]:
             rerun = needed_by_backward(edit.joint, set(saved)).difference(saved)

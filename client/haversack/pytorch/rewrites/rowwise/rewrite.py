@@ -40,6 +40,7 @@ class RowWise(Rewrite):
         found = _search(question)
         chunks: dict[Group, int] = {}
         refused: set[Group] = set()
+        before: set[Group] = set()
 
         def pieces() -> dict[Group, int]:
             return {
@@ -61,11 +62,11 @@ class RowWise(Rewrite):
             new = [group for group in tried if group not in chunks]
             # A loss usually makes its gradients at once. Any other part is computed twice.
             costly = [group for group in new if not group.is_loss]
-            yield (choice := Choice(value, bool(new), bool(costly), _milder))
+            yield (choice := Choice(value, not before.issuperset(further), bool(costly), _milder))
             if choice.is_refused:
                 refused.update(costly or new or further)
             else:
-                chunks = tried
+                chunks, before = tried, set(further)
 
     def apply(self, edit: Edit, choice: Value | None) -> None:
         if not choice:

@@ -249,7 +249,7 @@ class Rerun:
                     raise _different()
                 if slot is not None:
                     slot.fill(tensor)
-            if not pending:
+            if not pending and modules.may_raise_in_hooks():
                 raise _Enough
             return tensor.detach()
 
