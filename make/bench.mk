@@ -43,6 +43,7 @@ bench-loss: setup $(DRY)/ready
 	$(DRY)/bin/python -m benchmarks.loss tiles
 	$(DRY)/bin/python -m benchmarks.loss batches
 	$(DRY)/bin/python -m benchmarks.loss contexts
+	$(DRY)/bin/python -m benchmarks.loss overlap
 
 bench-memory: setup
 	$(BIN)/python -m benchmarks.memory

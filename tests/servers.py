@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -50,6 +51,17 @@ def gated(problem, workspace, solve=solver.solve):
 
 solver.solve = gated
 """
+
+
+def released(commit, folder):
+    """The variables with which Python imports that release in the place of this one."""
+    root = Path(__file__).parents[1]
+    archive = ["git", "archive", commit, "client", "server", "solver"]
+    done = subprocess.run(archive, cwd=root, capture_output=True)
+    if done.returncode:
+        return None
+    subprocess.run(["tar", "-xC", folder], input=done.stdout, check=True)
+    return os.environ | {"PYTHONPATH": os.pathsep.join(str(folder / part) for part in archive[3:])}
 
 
 class Server:

@@ -56,9 +56,19 @@ def long_contexts() -> None:
     """One long sequence in 80 GB."""
     from benchmarks.loss import capacity
 
-    rows = [capacity.long_context(*each) for each in capacity.CONTEXTS.items()]
-    click.echo(table := markdown(["Model", "Tokens", "Peak", "Recomputed", "How"], rows))
+    rows = [capacity.long_context(*each) for each in capacity.CONTEXTS]
+    click.echo(table := markdown(["Model", "Script", "Tokens", "Device", "Host"], rows))
     fill_in(Path("docs/peak-benchmarks.md"), {"contexts": table})
+
+
+@main.command(name="overlap")
+def copies_beside_kernels() -> None:
+    """How much of a step is spent waiting for the host."""
+    from benchmarks.loss import capacity
+
+    rows = [capacity.overlap(each) for each in ("Compiled", "Uncompiled, its loss in chunks")]
+    click.echo(table := markdown(["Script", "Offloaded", "Step time / its kernels' alone"], rows))
+    fill_in(Path("docs/peak-benchmarks.md"), {"overlap": table})
 
 
 if __name__ == "__main__":

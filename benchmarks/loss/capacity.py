@@ -24,7 +24,24 @@ BATCHES = {
     "Llama 3.1 8B, LoRA": (["Llama 3.1 8B", "--lora"], 110),
 }
 WAYS = ("Stock", "Checkpoints and a chunked loss", "Haversack")
-CONTEXTS = {"Llama 3.1 8B": 170_000, "Qwen2.5 7B": 200_000, "Pythia 6.9B": 150_000}
+_SCRIPTS = {
+    "Compiled": [],
+    "Uncompiled": ["--uncompiled"],
+    "Uncompiled, its loss in chunks": ["--uncompiled", "--careful"],
+}
+# The host is given as a size, since the null runtime's pinned memory takes none of the real one.
+CONTEXTS = [
+    ("Llama 3.1 8B", "Compiled", 170_000, "never"),
+    ("Qwen2.5 7B", "Compiled", 200_000, "never"),
+    ("Pythia 6.9B", "Compiled", 150_000, "never"),
+    ("Llama 3.1 8B", "Compiled", 500_000, "160GiB"),
+    ("Qwen2.5 7B", "Compiled", 500_000, "160GiB"),
+    ("Pythia 6.9B", "Compiled", 400_000, "160GiB"),
+    ("Llama 3.1 8B", "Uncompiled", 40_000, "160GiB"),
+    ("Llama 3.1 8B", "Uncompiled, its loss in chunks", 200_000, "160GiB"),
+]
+_OVERLAP_TOKENS, _OVERLAP_MIB = 65_536, 32_000
+_LINK_GIGABYTES = 48
 
 
 def largest_batches(arguments: list[str], first_try: int) -> list[int]:
@@ -36,11 +53,27 @@ def largest_batches(arguments: list[str], first_try: int) -> list[int]:
     return [stock, careful, batch]
 
 
-def long_context(model: str, tokens: int) -> list[str]:
+def long_context(model: str, script: str, tokens: int, host: str) -> list[str]:
     """With LoRA on one sequence."""
-    done = _run([model, "--lora", "--length", tokens], "--memory=auto").checked()
-    last = re.findall(r"haversack: graph .*recomputes (\d+%), (computes.*chunks)", done.log)[-1]
-    return [model, f"{tokens:,}", size(done.peak), *last]
+    arguments = [model, "--lora", "--length", tokens, *_SCRIPTS[script]]
+    done = _run(arguments, "--memory=auto", f"--offload={host}").checked()
+    return [
+        model,
+        script,
+        f"{tokens:,}",
+        size(done.peak),
+        size(done.offloaded) * bool(done.offloaded),
+    ]
+
+
+def overlap(script: str) -> list[str]:
+    """A step's estimated time, over that of its kernels alone, on a device that needs the host."""
+    arguments = "Llama 3.1 8B", "--lora", "--steps=4", f"--length={_OVERLAP_TOKENS}"
+    with tempfile.TemporaryDirectory() as cache:
+        how = _OVERLAP_MIB, _LINK_GIGABYTES, ["none"], JOB, *arguments, *_SCRIPTS[script]
+        done, [step] = runs.traced(cache, *how, flags=["--memory=auto", "--offload=20GiB"])
+    assert not step["races"], step["races"]
+    return [script, size(done.offloaded), f"{step['seconds'] / step['busy_seconds']:.3f}"]
 
 
 def _until_it_fails(arguments: list[str]) -> int:

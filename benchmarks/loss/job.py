@@ -61,9 +61,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--careful", action="store_true", help="checkpoints and a chunked loss")
+    parser.add_argument("--uncompiled", action="store_true")
     options = parser.parse_args()
 
     config = configuration(options.model, options.layers)
+    config.use_cache = not options.uncompiled  # Without a cache, a compiled model makes a mask.
     with torch.device("cuda"):
         model: Any = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     body = model.base_model
@@ -78,8 +80,10 @@ def main() -> None:
         peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
     model.train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)
-    body = torch.compile(body)
-    loss_of = torch.compile(lambda tokens: model(input_ids=tokens, labels=tokens).loss)
+    body = torch.compile(body, disable=options.uncompiled)
+    loss_of = torch.compile(
+        lambda tokens: model(input_ids=tokens, labels=tokens).loss, disable=options.uncompiled
+    )
 
     for batch in options.batches:
         for step in range(options.steps):

@@ -49,7 +49,9 @@ def send_traffic(server):
         for _ in range(2):
             with pytest.raises(haversack.LimitExceeded):
                 client.solve(**dense(100, 10**14))
-    Planner(server.target).tell(StepReport(2**36, 2**36, 2**36 + 1, 2**34, 0.25, True, False))
+    Planner(server.target).tell(
+        StepReport(2**36, 2**36, 2**36 + 1, 2**34, 0.25, True, False, offloaded_bytes=2**33)
+    )
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""`make test-gpu`: four jobs on a real device, each unplanned, with checkpoints and planned.
+"""`make test-gpu`: six jobs on a real device, each unplanned, with checkpoints and planned.
 
 A planned job's allocator is held to its limit. Without a device, the jobs run on the null runtime,
 which has no values and no times. Arguments choose jobs by name.
@@ -27,18 +27,27 @@ SHARE = 0.7
 """The limit, as a share of the unplanned peak."""
 MOST_GRADIENT_ERROR = 0.03
 """Relative. A plan changes what is rounded to bfloat16."""
+OFFLOADING_BLOCKS, OFFLOADING_GRAPH = "Uncompiled ViT, offloading", "ViT, offloading"
+OFFLOADING = {OFFLOADING_BLOCKS: (0.22, "auto"), OFFLOADING_GRAPH: (SHARE, "4GiB")}
+"""Their shares, and their hosts. The first repeats just what the run with checkpoints does, so the
+difference between those two times is what its copies do not hide.
+"""
 SMALL = {"width": 1024, "length": 1024, "steps": 8}
 BLOCKS = SMALL | {"compile": "blocks", "layers": 12}
+DEEP = SMALL | {"model": "vit", "width": 512, "batch": 24}
 JOBS = {
     "Decoder": (SMALL | {"batch": 32}, None),
     "ViT by block, accumulating, fixed segments": (
         BLOCKS | {"model": "vit", "accumulate": 2},
         NO_EXPANDING,
     ),
+    OFFLOADING_BLOCKS: (DEEP | {"layers": 24, "compile": "none"}, None),
+    OFFLOADING_GRAPH: (DEEP | {"layers": 4}, None),
     "Decoder, CUDA graphs": (SMALL | {"batch": 32, "mode": "reduce-overhead"}, None),
     "Encoder-decoder by block, lengths vary": (BLOCKS | {"model": "seq2seq", "vary": 1}, None),
 }
-COLUMNS = "Job, Limit, Planned, Allocated, Reserved, Gradients, Step, Estimate, Stock, Checkpoints"
+PEAKS = "Limit", "Planned", "Allocated", "Reserved", "Offloaded"
+MEASURES = "Gradients", "Step", "Estimate", "Stock", "Checkpoints"
 IS_REAL = torch.cuda.is_available()
 
 
@@ -62,8 +71,9 @@ def gradient_error(*files):
     return float((got - expected).norm() / expected.norm())
 
 
-def row(folder, options, env, deadline):
+def row(folder, name, deadline):
     """Its cells, and whether it has passed."""
+    (options, env), (share, host) = JOBS[name], OFFLOADING.get(name, (SHARE, "never"))
 
     def run(flags=(), **more):
         arguments = [JOB, *as_flags(options | more)]
@@ -77,15 +87,15 @@ def row(folder, options, env, deadline):
         else (NULL_MIB + CONTEXT_MIB) * MIB
     )
     stock = run(gradients=files[0] if IS_REAL else "")
-    limit = int(SHARE * stock.peak)
-    flags = [f"--memory={limit}"]
+    limit = int(share * stock.peak)
+    flags = [f"--memory={limit}", f"--offload={host}"]
     # A cap refuses tensors that CUDA graphs' pool has room for, and the job would go uncaptured.
     cap = {} if "mode" in options else {"fraction": limit / total}
     ours = run(flags, **cap, gradients=files[1] if IS_REAL else "")
     print(*ours.warnings, sep="\n", end="\n" * bool(ours.warnings), file=sys.stderr)
-    sizes = limit, ours.settled["planned"], ours.peak, max(ours.of("reserved"))
+    sizes = limit, ours.settled["planned"], ours.peak, max(ours.of("reserved")), ours.offloaded
     cells = [f"{size / MIB:,.0f}" for size in sizes]
-    fits = max(ours.of("reserved")) <= limit
+    fits = max(ours.of("reserved")) <= limit and bool(ours.offloaded) == (name in OFFLOADING)
     if not IS_REAL:
         return cells, fits
     error, blocks = gradient_error(*files), run(checkpoints=1)
@@ -98,15 +108,16 @@ def row(folder, options, env, deadline):
 def main():
     device = torch.cuda.get_device_name() if IS_REAL else "The null runtime"
     units = "peaks in MiB" + ", relative error of gradients, times in ms" * IS_REAL
-    columns = COLUMNS.split(", ")[: None if IS_REAL else 5]
-    table = Table(*columns, title=f"{device}, torch {torch.__version__}: {units}")
+    table = Table(
+        "Job", *PEAKS, *MEASURES * IS_REAL, title=f"{device}, torch {torch.__version__}: {units}"
+    )
     deadline, failures = time.monotonic() + SECONDS, 0
     with tempfile.TemporaryDirectory() as folder:
-        for name, (options, env) in JOBS.items():
+        for name in JOBS:
             if not all(word in name for word in sys.argv[1:]):
                 continue
             try:
-                cells, has_passed = row(Path(folder), options, env, deadline)
+                cells, has_passed = row(Path(folder), name, deadline)
             except subprocess.TimeoutExpired:
                 cells, has_passed = ["out of time"], False
             except AssertionError as error:

@@ -39,6 +39,12 @@ class Run:
         line = re.search(r"settled: peak (.*?) of (.*?) \((.*?) planned", self.log)
         return dict(zip(("peak", "limit", "planned"), map(parse_size, line.groups()), strict=True))
 
+    @property
+    def offloaded(self):
+        """What its settled step keeps on the host."""
+        found = re.search(r"settled: .* offloads (.*?) to the host", self.log)
+        return parse_size(found[1]) if found else 0
+
     def checked(self):
         assert self.status == 0, self.log[-4000:]
         assert "no longer enforced" not in self.log, self.log
@@ -85,7 +91,7 @@ def as_flags(options):
 
 def traced(cache, offered_mib, watcher, faults, *arguments, checks=True, **options):
     """The run, and the figures of its streams for each fault. `traced_job` describes the rest."""
-    script = "-m", "tests.gpu.traced_job", watcher, ",".join(faults)
+    script = "-m", "tests.gpu.traced_job", str(watcher), ",".join(faults)
     done = run(cache, offered_mib, *script, *arguments, **options)
     lines = re.findall(r'^\{"fault".*', (done.checked() if checks else done).log, re.MULTILINE)
     return done, list(map(json.loads, lines))

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 FLOPS, BYTES = 660e12, 3e12
-"""A second, on an H100: two thirds of its data sheet's arithmetic, and nine tenths of its traffic."""
+"""A second on an H100: two thirds of its stated arithmetic, and nine tenths of its traffic."""
 _NO_KERNEL = re.compile(r"aten\.(new_)?empty|aten\.(set_|record_stream)|haversack\.(wait_)?\w+load")
 _LISTENER = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_size_t] * 4)
 

@@ -1,15 +1,18 @@
 """Jobs that offload, on a CPU that stands in for the device: their gradients, and their host."""
 
 import gc
+import json
 import warnings
 
 import pytest
 import torch
+from click.testing import CliRunner
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import haversack
 from haversack import HaversackWarning
+from haversack.cli.main import command
 from haversack.pytorch.offload import host
 from haversack.pytorch.offload.parcel import Parcel
 from haversack.step.limit import Offload
@@ -268,3 +271,18 @@ def test_a_real_cpu_has_nothing_to_offload_to(monkeypatch):
 def test_a_bad_argument_is_named(arguments, error, message):
     with pytest.raises(error, match=message):
         haversack.register(**arguments)
+
+
+@pytest.mark.parametrize("way", ["uncompiled", "whole"])
+def test_a_recording_shows_what_each_limit_offloads(way, tmp_path):
+    limit, folder = tight(way), tmp_path / "graphs"
+    with warnings.catch_warnings(), haversack.register(memory=limit, record=folder, chunk=False):
+        warnings.simplefilter("ignore", HaversackWarning)  # On a CPU, the first step cannot tell.
+        train(way)
+    points = json.loads(CliRunner().invoke(command, ["curve", str(folder), "--json"]).output)[
+        "points"
+    ]
+    assert points[0]["offloaded_bytes"] > points[-1]["offloaded_bytes"] == 0
+    assert "Offloaded" in CliRunner().invoke(command, ["curve", str(folder)]).output
+    for file in [folder, *folder.glob("graph-*.json")]:
+        assert "to the host" in CliRunner().invoke(command, ["solve", str(file)]).output
