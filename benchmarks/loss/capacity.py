@@ -48,7 +48,7 @@ def largest_batches(arguments: list[str], first_try: int) -> list[int]:
     """For each way. Haversack's is the first that runs, from `first_try` downwards."""
     stock, careful = (_until_it_fails([*arguments, *more]) for more in ([], ["--careful"]))
     batch = first_try
-    while _run([*arguments, "--batches", batch], "--memory=auto").status:
+    while _run([*arguments, "--batches", batch], "--memory=auto", "--offload=never").status:
         batch -= max(batch // 30, 1)
     return [stock, careful, batch]
 

@@ -86,7 +86,7 @@ def rows(device_name: str, model: str) -> Iterator[list[str]]:
     limits["None, at 60% of stock's peak"] = peaks[0] * 3 // 5
     ours, chunks = {}, {}
     for limit in {limit for limit in limits.values() if limit < peaks[0]}:
-        ours[limit] = step(_WAYS[0], registration := haversack.register(peak=limit))
+        ours[limit] = step(_WAYS[0], registration := haversack.register(peak=limit, offload=False))
         [plan] = registration.plans
         assert isinstance(plan, haversack.GraphPlan)
         chunks[limit] = plan.loss_chunks

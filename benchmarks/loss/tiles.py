@@ -27,7 +27,7 @@ def rows() -> Iterator[list[str]]:
         ("Tiled, checkpoints", [_tiled, models.with_checkpoints]),
     ):
         rival = _measured(*changes)
-        with haversack.register(peak=rival.peak_bytes) as registration:
+        with haversack.register(peak=rival.peak_bytes, offload=False) as registration:
             ours = _measured()
         cells = (f"{size(f.peak_bytes)}, {f.seconds / stock.seconds:.2f}" for f in (rival, ours))
         plan: Any = registration.plans[0]

@@ -40,7 +40,9 @@ def _first_step(device: str, model: str, precision: str, peak: int | None) -> fl
 
     job = build(DEVICES[device](), model, precision)
     started = time.perf_counter()
-    with nullcontext() if peak is None else haversack.register(peak=peak, chunk=False):
+    with (
+        nullcontext() if peak is None else haversack.register(peak=peak, chunk=False, offload=False)
+    ):
         torch.compile(job, fullgraph=True)().backward()
     return time.perf_counter() - started
 

@@ -73,7 +73,7 @@ class Bench:
             config.patch(enable_autograd_cache=False),
             torch._inductor.config.patch(fx_graph_cache=False),
         ):
-            registration = haversack.register(peak=peak, chunk=False)
+            registration = haversack.register(peak=peak, chunk=False, offload=False)
             self._step(HAVERSACK, setting, registration)
         [plan] = registration.plans
         assert isinstance(plan, haversack.GraphPlan)

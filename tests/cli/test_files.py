@@ -149,11 +149,12 @@ def test_numbers_mean_what_the_rest_of_the_file_implies(content, memory, read):
         (ITEMS.encode("utf-16-le"), "in UTF-8"),
         ('{"memory": [1],\n"runtime": [1,]}', "line 2, column 1[45]: this is not valid JSON"),
         ('{"memory": [1], "memory": [2], "runtime": [1]}', "'memory' appears twice"),
-        ('{"memory": [1, "2"], "runtime": [1, 1]}', r"memory\[1\] must be a number"),
-        ('{"memory": [true], "runtime": [1]}', "without true or false"),
+        ('{"memory": [1, "2"], "runtime": [1, 1]}', r"got `str` - at `\$.memory\[1\]`"),
+        ('{"memory": [true], "runtime": [1]}', "got `bool`"),
         ('{"memory": [1, 2], "runtime": [1]}', "memory has 2 items, but runtime has 1"),
-        ('{"memory": [1], "runtime": [1], "names": [1]}', "names must be a list of 1 strings"),
-        ('{"memory": [1]}', "runtime must be a list"),
+        ('{"memory": [1], "runtime": [1], "names": [1]}', r"Expected `str`.*names\[0\]"),
+        ('{"memory": [1], "runtime": [1], "names": ["a", "b"]}', "names must be a list of 1 "),
+        ('{"memory": [1]}', "missing required field `runtime`"),
         ('[{"memory": 1, "runtime": 1}]', "an object with the lists"),
         pytest.param("[" * 100_000, "cannot be read", id="deep JSON"),
     ],
@@ -183,7 +184,7 @@ def test_a_damaged_recording_is_refused(damage, cause, read):
 
 def test_a_step_with_a_fraction_for_a_count_is_refused(write):
     file = write('{"format": "haversack-step", "version": 1.0}', "step-0.json")
-    with pytest.raises(InvalidProblem, match=r"1\.0 stands where an integer belongs"):
+    with pytest.raises(InvalidProblem, match=r"got `float` - at `\$.version`"):
         steps.load(file)
 
 

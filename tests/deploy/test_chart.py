@@ -19,6 +19,13 @@ def test_helm_lint(values):
     assert "0 chart(s) failed" in run("helm", "lint", "--strict", CHART, "--values", values)
 
 
+def test_the_readmes_command_renders_the_server_and_its_monitoring():
+    words = re.search(r"(?s)helm install (.*?)```", (ROOT / "README.md").read_text())[1].split()
+    paths = [ROOT / word if word.startswith("deploy/") else word for word in words if word != "\\"]
+    kinds = {each["kind"] for each in yaml.safe_load_all(run("helm", "template", *paths)) if each}
+    assert {"Deployment", "Service", "ServiceMonitor", "PrometheusRule", "ConfigMap"} <= kinds
+
+
 def test_the_default_image_is_this_version():
     [container] = render()["Deployment"]["spec"]["template"]["spec"]["containers"]
     assert container["image"] == f"haversack:{haversack.__version__}"

@@ -19,9 +19,17 @@ import psutil
 import pytest
 
 import haversack
+from haversack.planning import Planner
+from haversack.step.report import StepReport
+from haversack.wire.peak import PLAN_FRONTIER, PLAN_PEAK
+from haversack.wire.step import ALLOCATE
+from haversack_solver.peak.problem import FrontierProblem, GraphProblem
+from haversack_solver.step.problem import StepProblem
 from tests.calls import SMALL, dense
 from tests.deploy.programs import run
 from tests.servers import free_port, wait_until
+from tests.solver.peak.graphs import offloading_graph, priced_graph
+from tests.solver.steps import offloading_columns
 from tests.tools import tool
 
 _ENTER = """
@@ -46,6 +54,18 @@ def root():
         yield folder
     finally:
         run("buildah", "rm", container)
+
+
+def ask_every_planner(target):
+    remote, here, graph = Planner(target, on_error="raise"), Planner(""), offloading_graph(30, 1)
+    for rpc, problem in (
+        (PLAN_PEAK, GraphProblem.of(priced_graph(30, 1), 0, effort=100_000)),
+        (PLAN_PEAK, GraphProblem.of(graph, 0, effort=100_000)),
+        (PLAN_FRONTIER, FrontierProblem.of(graph, effort=30_000)),
+        (ALLOCATE, StepProblem.of(**offloading_columns(1, 6))),
+    ):
+        assert remote.ask(rpc, problem) == (here.ask(rpc, problem)[0], target)
+    remote.tell(StepReport(10, 9, 9, 1, 0.5, True, True))
 
 
 @contextlib.contextmanager
@@ -81,6 +101,10 @@ def serving(root, log, user=None, emulator=()):
         with haversack.Client(target) as client:
             for problem in (SMALL, dense(200, 100_000), dense(200, 100_000) | {"method": "auto"}):
                 assert client.solve(**problem) == haversack.solve(**problem)
+        ask_every_planner(target)
+        assert "data saved to" not in (printed := log.read_text())
+        # Numba looks for each kernel's index before it compiles the kernel.
+        assert "[cache]" not in printed[printed.index("event=ready") :]
         yield process
         process.send_signal(signal.SIGTERM)
         assert container.wait(120) == 0

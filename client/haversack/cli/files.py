@@ -16,7 +16,8 @@ from haversack.cli import artifact, spreadsheet
 from haversack.cli.output import printable
 from haversack.cli.source import Source
 from haversack.recordings import recording
-from haversack.recordings.recording import MAX_FILE_BYTES, Recording
+from haversack.recordings.documents import MAX_FILE_BYTES
+from haversack.recordings.recording import Recording
 from haversack.sizes import format_size
 from haversack_solver.errors import InvalidProblem, LimitExceeded
 from haversack_solver.knapsack.problem import MAX_TOTAL

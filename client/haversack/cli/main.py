@@ -23,7 +23,7 @@ _INTERRUPTED = 130
 )
 @click.version_option(__version__, prog_name="haversack")
 def command() -> None:
-    """Decide which activations a torch.compile job keeps and which it recomputes.
+    """Decide which activations a PyTorch job keeps, recomputes or offloads.
 
     \b
       haversack run --memory auto train.py                    fit the job to its device

@@ -15,7 +15,7 @@ from typing import Any
 from haversack.pytorch.compat import runtime
 from haversack.pytorch.compat.compilation import Compilation
 from haversack.pytorch.compat.partition import Partition
-from haversack.recordings.recording import write_whole
+from haversack.recordings.documents import write_whole
 
 
 def file_for(partition: Partition, compilation: Compilation) -> Path | None:

@@ -3,28 +3,26 @@
 Other files that the command reads are turned into the same classes, with the rest left empty.
 """
 
-import contextlib
 import hashlib
 import json
-import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any
 
+from msgspec import Meta, Struct, structs
+
+from haversack.recordings import documents
+from haversack.recordings.documents import Count, Line
 from haversack.recordings.forms import RewriteChoice
-from haversack.sizes import format_size
 from haversack_solver.columns import column
-from haversack_solver.errors import InvalidProblem, LimitExceeded
+from haversack_solver.errors import InvalidProblem
 from haversack_solver.knapsack.problem import Problem
 from haversack_solver.peak.problem import COLUMNS, Graph
 
-T = TypeVar("T")
-
 FORMAT = "haversack-recording"
 VERSION = 1
-MAX_FILE_BYTES = 256 << 20
 _MOST_FORMS = 64
 
 
@@ -84,23 +82,8 @@ def write(recording: Recording, folder: Path, name: str) -> Path:
     content = json.dumps(_document(recording), separators=(",", ":"), allow_nan=False) + "\n"
     digest = hashlib.sha256(content.encode()).hexdigest()[:8]
     path = folder / f"{'-'.join(['graph', *re.findall('[0-9]+', name), digest])}.json"
-    write_whole(path, content)
+    documents.write_whole(path, content)
     return path
-
-
-def write_whole(path: Path, content: str) -> None:
-    """The file appears whole, or not at all."""
-    partial = path.with_name(f".{os.urandom(8).hex()}.partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with partial.open("x", encoding="utf-8") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 def _document(recording: Recording) -> dict[str, Any]:
@@ -114,152 +97,113 @@ def _document(recording: Recording) -> dict[str, Any]:
 
 
 def load(path: Path) -> Recording:
-    return read_json(path, FORMAT, parse)
-
-
-def read_json(path: Path, kind: str, parser: Callable[[dict[str, Any]], T]) -> T:
     """Raises `OSError`, or `InvalidProblem` or `LimitExceeded` with the file's name."""
-    with path.open("rb") as file:
-        content = file.read(MAX_FILE_BYTES + 1)
-    try:
-        if len(content) > MAX_FILE_BYTES:
-            raise LimitExceeded(f"the file is past the limit of {format_size(MAX_FILE_BYTES)}")
-        document = json.loads(content)
-        if not isinstance(document, dict) or document.get("format") != kind:
-            raise InvalidProblem("this is not a recording: make one with `haversack run --record`")
-        return parser(document)
-    except (InvalidProblem, LimitExceeded) as error:
-        raise type(error)(f"{path}: {error}") from None
-    except (RecursionError, ValueError) as error:
-        raise InvalidProblem(f"{path}: this is not valid JSON: {error}") from None
+    return documents.read(path, FORMAT, parse)
+
+
+class _Knapsack(Struct):
+    memory: list[int | float]
+    runtime: list[int | float]
+    names: list[str] | None = None
+    operators: list[str] | None = None
+    modules: list[str] | None = None
+    full_bytes: Count | None = None
+    pinned_bytes: Count | None = None
+    budget: int | float | None = None
+    saved: list[Count] | None = None
+
+
+class _Form(Struct):
+    loss_chunks: Count
+    extra_cost: Count
+    repeated_flops: Count
+    returned_bytes: Count
+    rewrites: tuple[Line, ...] = ()
+
+
+class _Graph(Struct):
+    """Beside these stand the columns of a `Graph`, which checks them itself."""
+
+    forward_operations: Count
+    names: list[str]
+    operators: list[str]
+    modules: list[str]
+    unplanned_peak_bytes: Count
+    saved: list[Count]
+    peak_bytes: Count | None = None
+    default_saved: list[Count] | None = None
+    start: list[Count] | None = None
+    room: list[int] | None = None
+    form: _Form | None = None
+    host_bytes: Count = 0
+    offloaded: tuple[Count, ...] = ()
+    start_offloaded: tuple[Count, ...] = ()
+
+
+class _Recording(Struct):
+    knapsack: dict[str, Any] | None = None
+    graph: dict[str, Any] | None = None
+    chunked: Annotated[list[dict[str, Any]], Meta(max_length=_MOST_FORMS)] | None = None
+    effort: Count | None = None
+    about: dict[str, Any] | None = None
 
 
 def parse(document: dict[str, Any]) -> Recording:
     """Check a recording's JSON. Raises `InvalidProblem` or `LimitExceeded`."""
-    version = _count(document, "version")
-    if version > VERSION:
-        raise InvalidProblem(
-            f"this is a version {version} recording, and this Haversack reads up to version "
-            f"{VERSION}: upgrade Haversack"
-        )
-    knapsack, graph = _section(document, "knapsack"), _section(document, "graph")
-    if knapsack is None and graph is None:
+    documents.check_version(document, "recording", VERSION)
+    whole = documents.checked(document, _Recording)
+    if whole.knapsack is None and whole.graph is None:
         raise InvalidProblem("the recording holds neither a knapsack nor a graph")
-    chunked = document.get("chunked") or []
-    if not isinstance(chunked, list) or not all(isinstance(each, dict) for each in chunked):
-        raise InvalidProblem("chunked must be a list of objects")
-    if len(chunked) > _MOST_FORMS:
-        raise LimitExceeded(f"chunked is past the limit of {_MOST_FORMS} graphs")
     return Recording(
-        None if knapsack is None else parse_knapsack(knapsack),
-        None if graph is None else _parse_graph(graph),
-        _optional_count(document, "effort"),
-        _section(document, "about") or {},
-        tuple(map(_parse_graph, chunked)),
+        None if whole.knapsack is None else parse_knapsack(whole.knapsack),
+        None if whole.graph is None else _parse_graph(whole.graph),
+        whole.effort,
+        whole.about or {},
+        tuple(map(_parse_graph, whole.chunked or ())),
     )
 
 
 def parse_knapsack(section: dict[str, Any]) -> RecordedKnapsack:
-    for name in ("memory", "runtime"):
-        if not isinstance(section.get(name), list):
-            raise InvalidProblem(f"{name} must be a list of numbers")
-        if bool in map(type, section[name]):
-            raise InvalidProblem(f"{name} must be a list of numbers, without true or false")
-    budget = section.get("budget")
-    problem = Problem.of(section["memory"], section["runtime"], 0 if budget is None else budget)
-    items = len(problem.memory)
-    names, operators, modules = (
-        _texts(section, name, items) if section.get(name) else ()
-        for name in ("names", "operators", "modules")
-    )
+    own = documents.checked(section, _Knapsack)
+    problem = Problem.of(own.memory, own.runtime, own.budget or 0)
+    texts = {name: getattr(own, name) or () for name in ("names", "operators", "modules")}
+    _check_lengths(own, len(problem.memory), *(name for name in texts if texts[name]))
+    _check_indices(own, len(problem.memory), "saved")
     return RecordedKnapsack(
         problem.memory.tolist(),
         problem.runtime.tolist(),
-        names,
-        operators,
-        modules,
-        _optional_count(section, "full_bytes"),
-        _optional_count(section, "pinned_bytes") or 0,
-        None if budget is None else problem.budget,
-        _optional_indices(section, "saved", items),
+        **texts,
+        full_bytes=own.full_bytes,
+        pinned_bytes=own.pinned_bytes or 0,
+        budget=None if own.budget is None else problem.budget,
+        saved=own.saved,
     )
 
 
 def _parse_graph(section: dict[str, Any]) -> RecordedGraph:
+    own = documents.checked(section, _Graph)
     columns = {name: section[name] for name in COLUMNS if name in section}
-    host_bytes = _optional_count(section, "host_bytes") or 0
-    graph = Graph.of(_count(section, "forward_operations"), host_bytes, **columns)
-    form = _section(section, "form")
+    graph = Graph.of(own.forward_operations, own.host_bytes, **columns)
+    _check_lengths(own, graph.forward_tensors, "names")
+    _check_lengths(own, graph.forward_operations, "operators", "modules")
+    _check_lengths(own, graph.operations, "room")
+    plans = "saved", "default_saved", "start", "offloaded", "start_offloaded"
+    _check_indices(own, graph.forward_tensors, *plans)
     return RecordedGraph(
-        graph,
-        _texts(section, "names", graph.forward_tensors),
-        _texts(section, "operators", graph.forward_operations),
-        _texts(section, "modules", graph.forward_operations),
-        _count(section, "unplanned_peak_bytes"),
-        _optional_count(section, "peak_bytes"),
-        _indices(section, "saved", graph.forward_tensors),
-        _optional_indices(section, "default_saved", graph.forward_tensors),
-        _optional_indices(section, "start", graph.forward_tensors),
-        _optional_room(section, graph.operations),
-        _parse_form(form) if form else RewriteChoice(),
-        _optional_indices(section, "offloaded", graph.forward_tensors) or (),
-        _optional_indices(section, "start_offloaded", graph.forward_tensors) or (),
+        *(graph, own.names, own.operators, own.modules, own.unplanned_peak_bytes, own.peak_bytes),
+        **{name: getattr(own, name) for name in plans},
+        room=None if own.room is None else column("room", own.room, signed=True).tolist(),
+        form=RewriteChoice(**structs.asdict(own.form)) if own.form else RewriteChoice(),
     )
 
 
-def _parse_form(form: dict[str, Any]) -> RewriteChoice:
-    names = "loss_chunks", "extra_cost", "repeated_flops", "returned_bytes"
-    counts = {name: _count(form, name) for name in names}
-    return RewriteChoice(**counts, rewrites=parse_rewrites(form))
+def _check_lengths(section: Struct, count: int, *names: str) -> None:
+    for name in names:
+        if (values := getattr(section, name)) is not None and len(values) != count:
+            raise InvalidProblem(f"{name} must be a list of {count} entries, not {len(values)}")
 
 
-def parse_rewrites(section: dict[str, Any]) -> tuple[str, ...]:
-    words = section.get("rewrites", [])
-    if not (isinstance(words, list) and all(type(w) is str and w.isprintable() for w in words)):
-        raise InvalidProblem("rewrites must be a list of lines of text")
-    return tuple(words)
-
-
-def _section(document: dict[str, Any], name: str) -> dict[str, Any] | None:
-    section = document.get(name)
-    if section is not None and not isinstance(section, dict):
-        raise InvalidProblem(f"{name} must be an object")
-    return section
-
-
-def _count(section: dict[str, Any], name: str) -> int:
-    value = section.get(name)
-    if type(value) is not int or not 0 <= value < 2**63:
-        raise InvalidProblem(f"{name} must be a 64-bit integer of at least 0, not {value!r:.40}")
-    return value
-
-
-def _optional_count(section: dict[str, Any], name: str) -> int | None:
-    return None if section.get(name) is None else _count(section, name)
-
-
-def _texts(section: dict[str, Any], name: str, count: int) -> list[str]:
-    texts = section.get(name)
-    if not (isinstance(texts, list) and len(texts) == count and {*map(type, texts)} <= {str}):
-        raise InvalidProblem(f"{name} must be a list of {count} strings")
-    return texts
-
-
-def _optional_room(section: dict[str, Any], operations: int) -> list[int] | None:
-    if section.get("room") is None:
-        return None
-    room: list[int] = column("room", section["room"], signed=True).tolist()
-    if len(room) != operations:
-        raise InvalidProblem(f"room must have an entry for each of the {operations} operations")
-    return room
-
-
-def _optional_indices(section: dict[str, Any], name: str, count: int) -> list[int] | None:
-    return None if section.get(name) is None else _indices(section, name, count)
-
-
-def _indices(section: dict[str, Any], name: str, count: int) -> list[int]:
-    indices = section.get(name)
-    if not (isinstance(indices, list) and all(type(i) is int and 0 <= i < count for i in indices)):
-        raise InvalidProblem(f"{name} must be a list of indices below {count}")
-    return indices
+def _check_indices(section: Struct, count: int, *names: str) -> None:
+    for name in names:
+        if max(getattr(section, name) or [-1]) >= count:
+            raise InvalidProblem(f"{name} must be a list of indices below {count}")

@@ -1,0 +1,71 @@
+"""The README's snippets, as they are written there. Only their ports change."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cli.command import ROOT
+from tests.servers import free_port
+
+SNIPPETS = re.findall(r"(?s)```(sh|python)\n(.*?)```", (ROOT / "README.md").read_text())
+MAKE, FIT, SERVE, PYTHON, HELM = (text for _, text in SNIPPETS)
+"""`tests/deploy/test_chart.py` runs the last."""
+
+
+def shell(script, folder, **variables):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    variables |= {"PATH": path, "no_proxy": "127.0.0.1", "TORCHINDUCTOR_CACHE_DIR": str(folder)}
+    done = subprocess.run(
+        ["bash", "-ec", script],
+        cwd=folder,
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture
+def project(tmp_path):
+    shutil.copy(ROOT / "examples/reference_model.py", tmp_path)
+    shutil.copy(ROOT / "examples/plain.py", tmp_path / "train.py")
+    return tmp_path
+
+
+def test_make_has_its_targets():
+    printed = shell(MAKE.replace("make ", "make --dry-run "), ROOT).stdout
+    assert "examples/demo.py" in printed
+    assert "pytest" in printed
+
+
+@pytest.mark.slow
+def test_a_script_is_fitted(project):
+    install, run = FIT.splitlines()
+    assert "haversack" in shell(f"{install} --dry-run --no-deps", ROOT).stdout
+    assert "step settled" in shell(run, project).stderr
+
+
+@pytest.mark.slow
+def test_a_job_and_a_client_use_the_server_and_the_job_is_in_its_metrics(project):
+    start, *rest = SERVE.splitlines()
+    (project / "client.py").write_text(PYTHON.replace("50051", grpc := str(free_port())))
+    lines = [
+        "exec 2>log",
+        start,
+        "trap 'kill $!' EXIT",
+        "until grep -q event=ready log; do kill -0 $!; sleep 0.1; done",
+        *rest,
+        "python client.py",
+    ]
+    script = "\n".join(lines).replace("50051", grpc).replace("9464", http := str(free_port()))
+    ports = {
+        "HAVERSACK_LISTEN": f"127.0.0.1:{grpc}",
+        "HAVERSACK_METRICS_LISTEN": f"127.0.0.1:{http}",
+    }
+    assert shell(script, project, **ports).stdout.endswith("haversack_job_peak_bytes_count 1.0\n")
