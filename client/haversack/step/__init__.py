@@ -1,7 +1,9 @@
 """One memory limit for a whole training step, as far as that needs no torch.
 
 A microbatch is one round of forward calls and their backward pass. With gradient accumulation, a
-step has several. A moment is the time that a graph runs, or the time between two such.
+step has several. A call is one forward run of a compiled graph or an uncompiled block. A moment is
+one pass of a call, or the time between two passes. An option is one plan of a graph, with the
+memory and the time that it takes.
 
 controller    takes the job's events, and gives each call its plan
 interfaces    what it is given: a meter, a compiler, a store and a host

@@ -1,4 +1,4 @@
-"""From an observed pass and a limit, an option for each of its calls."""
+"""From an observed microbatch and a limit, an option for each of its calls."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _WORTH_COMPILING = 30
 
 @dataclass(frozen=True)
 class Assignment:
-    """A pass, with an option for each call."""
+    """A microbatch, with an option for each call."""
 
     profile: Profile
     seen: Microbatch
@@ -39,7 +39,7 @@ class Assignment:
         allocate: Allocate,
         open_to: Collection[str],
     ) -> Assignment:
-        """The cheapest that fits, or else the lowest.
+        """The cheapest assignment that fits, or else the one with the lowest peak.
 
         Only the graphs in `open_to` may take an option that is not compiled.
         """
@@ -108,7 +108,7 @@ class Assignment:
 
     @cached_property
     def above_base(self) -> list[int]:
-        """Per moment. The base is left out, since it follows the job."""
+        """The bytes held in each moment, without `Profile.base_bytes`, which may still change."""
         return list(
             (sum(self.by_kind) + np.add(self.seen.outside, self.seen.carried_bytes)).tolist()
         )
@@ -122,7 +122,7 @@ class Assignment:
 
     @property
     def planned_peak_bytes(self) -> int:
-        """Of the moments that a plan has any bearing on."""
+        """The peak up to the last backward pass. No plan lowers what comes after it."""
         return self.profile.base_bytes + max(self.above_base[: self.seen.planned_moments])
 
     @property
@@ -140,7 +140,7 @@ class Assignment:
 
     @property
     def seconds(self) -> float | None:
-        """An estimate for the calls alone. None if a recording does not say."""
+        """The estimated time of the calls alone. None if a recording lacks a graph's `work`."""
         total = 0
         for call, option in zip(self.seen.calls, self.options, strict=True):
             if not (graph := self.profile.graphs[call.graph]).work:
@@ -171,9 +171,9 @@ class Assignment:
         return min(again / max(flops, 1), 1.0)
 
     def tailored(self, limit: int, open_to: Collection[str]) -> Assignment:
-        """With the room that is left, or lacking, given to graphs that may be compiled again.
+        """A copy that gives the spare room, or the shortfall, to graphs that may compile again.
 
-        Such a graph's calls get an option with no order, which holds all the room that they have.
+        Such a graph's calls get an option with no `request`, which holds all the room they have.
         """
         assignment, sizes = self, _largest(self.seen)
         estimated = {

@@ -28,7 +28,7 @@ from haversack.step.profile import (
 )
 from haversack_solver.columns import Column
 
-# Of one dim, in a tensor's size. The first is preferred where several explain the same.
+# The powers that a dim may have in a tensor's size. The first that explains the samples wins.
 _POWERS = 1, 0, 2
 _MOST_VARYING_DIMS = 5
 # What was measured is trusted up to this multiple of the largest size.
@@ -36,7 +36,7 @@ _MOST_EXTRAPOLATION = 1.5
 _MOST_SAMPLES = 16
 # The partial options, each with the share of the bytes that it lets go of.
 _PARTS = {CompileRequest(CallMemory(0, n, 0)): n / 4 for n in (3, 2, 1)}
-# Of a whole second run: what any costs, however short.
+# Any recomputation, however short, costs this share of a whole second run.
 _FIXED_COST = 0.1
 # A backward pass takes about as long as two forward passes.
 _PASSES = 3
@@ -44,20 +44,24 @@ _PASSES = 3
 
 @dataclass(frozen=True)
 class Sample:
+    """What one checkpointed call of a block has shown, at one size."""
+
     size: Size
     saved: tuple[int, ...] = ()
     """The bytes of each tensor that only the block as written holds."""
     places: tuple[float, ...] = ()
-    """Where each is last saved, as a share of all that the block saves."""
+    """Where each tensor is last saved, as a share of all that the block saves."""
     copied: int = 0
-    """Those that only the checkpoint holds."""
+    """The bytes of the input's copy, which only the checkpoint holds."""
     flops: int = 1
     cost: int = 1
     input_bytes: int = 0
-    """Of its main input, if a checkpoint could offload that."""
+    """The bytes of the block's main input, if a checkpoint could offload that."""
 
 
 class BlockFigures:
+    """Collects the samples of a block, and turns them into its options."""
+
     def __init__(self, name: str) -> None:
         self._name = name
         self._samples: dict[tuple[int, ...], Sample] = {}
@@ -71,7 +75,7 @@ class BlockFigures:
         return self._explained[size]
 
     def add(self, sample: Sample) -> bool:
-        """Returns whether the options have changed."""
+        """Take in a sample. Returns whether the options have changed."""
         known = self._samples.get(sample.size.dims)
         if known and sum(sample.saved) <= sum(known.saved):
             return False
@@ -82,7 +86,7 @@ class BlockFigures:
         return True
 
     def profile(self, size: Size) -> GraphProfile:
-        """`size` stands in until there is a sample."""
+        """The block's options, at its largest sample. `size` stands in until there is one."""
         base = max(self._samples.values(), key=lambda s: s.size.extent, default=Sample(size))
         ones = (1,) * len(base.size.dims)
         powers, sizes = self._powers(base)
@@ -110,7 +114,7 @@ class BlockFigures:
         return GraphProfile(self._name, 0, options, *figures)
 
     def _explains(self, size: Size) -> bool:
-        """Whether its dims differ from the samples' only as those differ among themselves."""
+        """Whether the samples predict this size: its dims vary only in ways that theirs do."""
         largest = max((each.size.extent for each in self._samples.values()), default=0)
         if size.extent > _MOST_EXTRAPOLATION * largest:
             return False
@@ -119,7 +123,7 @@ class BlockFigures:
         return bool(ranks[0] == ranks[1])
 
     def _powers(self, base: Sample) -> tuple[list[tuple[int, ...]], Column]:
-        """Those of each tensor's dims, and its bytes, raised until no sample has more."""
+        """Per saved tensor: the powers of its dims, and its bytes, raised to cover every sample."""
         samples = list(self._samples.values())
         if not sum(base.saved):
             return [], np.zeros(0, np.int64)
@@ -142,7 +146,7 @@ class BlockFigures:
 
 
 def _place_of(sample: Sample, part: float) -> float:
-    """The one up to which the tensors come nearest to this part of all the bytes."""
+    """The place up to which the saved tensors come nearest to this part of all their bytes."""
 
     def miss(place: float) -> float:
         pairs = zip(sample.saved, sample.places, strict=True)

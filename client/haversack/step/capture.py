@@ -18,6 +18,8 @@ from haversack.step.profile import Microbatch, PlanOption, Profile
 
 
 class Capture:
+    """Decides for each microbatch whether it runs with CUDA graphs, and when their pool goes."""
+
     def __init__(self, captures: Captures, notices: Notices, params: Params) -> None:
         self._captures, self._notices, self._params = captures, notices, params
         self._captured: list[PlanOption] | None = None
@@ -30,7 +32,10 @@ class Capture:
         return self._captures.are_wanted and not self._is_refused
 
     def before_microbatch(self, options: list[PlanOption] | None, is_ample: bool) -> None:
-        """`options` are its plans, or None if they may still change. Ample ones share a pool."""
+        """Switch CUDA graphs on for these plans, or off for None: plans that may still change.
+
+        If memory `is_ample`, the pool of other plans is kept and shared.
+        """
         if not self._captures.are_wanted:
             return
         is_outdated = self._is_refused or (options != self._captured and not is_ample)
@@ -42,26 +47,29 @@ class Capture:
         self._captures.switch(self.is_on)
 
     def refuse(self, reason: str) -> None:
-        """For the rest of the run. The pool goes at the next `release` or microbatch."""
+        """Give up CUDA graphs for this run. Their pool goes at the next `release` or microbatch."""
         if self.is_planned_for:
             self._is_refused, self.is_on = True, False
             self._captures.switch(False)
             self._notices.no_cuda_graphs(reason)
 
     def release(self) -> bool:
-        """Returns whether there was a pool."""
+        """Free the captured graphs and their pool. Returns whether there was one."""
         had_pool, self._captured = self._captured is not None, None
         if had_pool:
             self._captures.release()
         return had_pool
 
     def hand_back(self) -> None:
-        """When the controller stops."""
+        """The controller has stopped, so let the script have its CUDA graphs unless refused."""
         self._captures.switch(not self._is_refused)
 
 
 def with_pool(seen: Microbatch, profile: Profile) -> Microbatch:
-    """The pool is as large as the graphs' peak, so the peak of the code between them adds to it."""
+    """The microbatch as it would run with CUDA graphs.
+
+    Their pool stays as large as the graphs' peak, so the peak of the code between them adds to it.
+    """
     outside = np.array([*seen.outside, 0])
     is_graph, gradients = np.zeros(len(outside), bool), np.zeros(len(outside), np.int64)
     for call in seen.calls:

@@ -28,31 +28,38 @@ from haversack.step.tracker import Observation, Tracker
 
 @dataclass
 class _Microbatch:
+    """The state of the microbatch that is running."""
+
     tracker: Tracker
     sizes: SizeRange
     carried_bytes: int
     is_steady: bool
-    """Whether it has the sizes and plans of the one before."""
+    """Whether the microbatch has the sizes and plans of the one before."""
     is_captured: bool
     is_typical: bool = True
-    """False if a library may have tried its algorithms in it, or if its calls will not recur."""
+    """False if cuDNN may have benchmarked or the calls will not recur: then nothing is learned."""
     has_lowered: bool = False
 
     @property
     def strays(self) -> bool:
-        """Whether it has left its assignment. All further calls then get their leanest plans."""
+        """Whether the microbatch has left its assignment. Further calls get their leanest plans."""
         return self.tracker.is_unforeseen
 
 
 @dataclass
 class _Step:
+    """The state of the training step that is running."""
+
     number: int = 1
     microbatches: int = 0
     baseline: int = 0
+    """The bytes in use when the step began."""
     reports: list[StepReport] = field(default_factory=list)
 
 
 class Controller(Generic[GraphT]):
+    """Holds a job to its memory limit: takes the job's events, and gives each call a plan."""
+
     def __init__(
         self,
         meter: Meter,
@@ -95,9 +102,10 @@ class Controller(Generic[GraphT]):
         return first_step.first_request(graph, held, self._profile, is_doubted, self._params)
 
     def room_without_backward(self, live_bytes: Callable[[], int]) -> int:
-        """For a call that has no backward pass. `live_bytes` may be slow, and miss saved tensors.
+        """The bytes that a call with no backward pass may take.
 
         While other calls wait, it gets only a share: their plans would make way for all it takes.
+        On a CPU, `live_bytes` is slow and may miss saved tensors, so it is cached and corrected.
         """
         holding = self._microbatch.tracker.holding() if self._microbatch else {}
         if self._meter.allocator is not None:
@@ -114,12 +122,12 @@ class Controller(Generic[GraphT]):
         return self._profile.add(graph.key, compiled)
 
     def add_graph(self, graph: GraphT, request: CompileRequest) -> PlanOption | None:
-        """Compiles it. None if it has no plan, or was compiled for this request before."""
+        """Compile the graph. None if it has no plan, or was compiled for this request before."""
         compiled = self._compiler.compile(graph, request)
         return self.add_compiled(graph, compiled) if compiled else None
 
     def set_figures(self, graph: GraphT, figures: GraphProfile, call: RunningCall | None) -> None:
-        """Of an uncompiled block, which are known only from a `call` of it."""
+        """Set the figures of an uncompiled block, and update the `call` that measured them."""
         self._profile.graphs[graph.key] = figures
         self._profile.compilations += 1
         if call is not None:
@@ -127,22 +135,22 @@ class Controller(Generic[GraphT]):
             call.held = figures.held(call.option, call.size)
 
     def set_input(self, graph: GraphT, sizes: tuple[int, ...], input_bytes: int) -> None:
-        """The activations that a call of a compiled graph is given."""
+        """Note the bytes of the activations that a call of a compiled graph is given."""
         known = self._profile.graphs[graph.key]
         known.input_bytes = input_bytes * known.extent // graph.size(sizes).extent
 
     def disregard_microbatch(self) -> None:
-        """The next ones will make other calls."""
+        """Learn nothing from this microbatch, since later ones will make other calls."""
         if self._microbatch is not None:
             self._microbatch.is_typical = False
 
     def check_early(self, option: PlanOption, held: Inventory) -> None:
-        """Before the job's first graph runs."""
+        """Tell the user, before the job's first graph runs, if the step cannot fit."""
         if text := first_step.early_shortfall(self._profile, option, held):
             self._notices.cannot_fit(text)
 
     def check_loss(self, logits: int) -> None:
-        """Before an uncompiled loss over so many."""
+        """Before an uncompiled loss over this many logits: make room, or warn if it cannot fit."""
         needed, limit = logits * self._params.bytes_a_logit, self.limit_bytes
         if needed > self._params.heavy_loss_share * limit:
             live = self._meter.inventory().live_bytes
@@ -208,7 +216,10 @@ class Controller(Generic[GraphT]):
         return about_failure(self._step.number, profile.limit_bytes, parts, new_target)
 
     def optimizer_stepped(self) -> None:
-        """After a batch that had no backward pass, the next may meet its graph: one microbatch."""
+        """End the step, unless calls wait and none has run its backward pass.
+
+        The graph of such a batch may live on into the next batch, so both count as one microbatch.
+        """
         if self.is_idle or any(call.backward or call.retained for call in self._calls):
             self.step_ends()
 
@@ -231,7 +242,7 @@ class Controller(Generic[GraphT]):
                 self._store.save(self._planner.learned(), is_final=is_settled)
 
     def stop_measuring(self) -> None:
-        """For the rest of this microbatch."""
+        """Leave the rest of this microbatch unmeasured."""
         if self._microbatch is not None:
             self._microbatch.tracker.abandon()
 
@@ -245,7 +256,7 @@ class Controller(Generic[GraphT]):
         return self._microbatch.tracker.calls if self._microbatch else []
 
     def _option(self, graph: GraphT, request: CompileRequest, sizes: tuple[int, ...]) -> PlanOption:
-        """Compiles it if need be."""
+        """The option to run for this request, for which the graph is compiled if need be."""
         self.add_graph(graph, request)
         usable = self._compiler.usable(graph, request, sizes)
         return self._profile.graphs[graph.key].option_for(usable)
@@ -253,6 +264,7 @@ class Controller(Generic[GraphT]):
     def _plan(
         self, microbatch: _Microbatch, graph: GraphT, sizes: tuple[int, ...], live: int | None
     ) -> PlanOption:
+        """The option that was assigned to the next call, or a cautious one if it is unforeseen."""
         size, index, planner = graph.size(sizes), len(self._calls), self._planner
         known, wanted = self._profile.graphs[graph.key], None
         if not microbatch.strays:
@@ -320,7 +332,7 @@ class Controller(Generic[GraphT]):
             self._learn(microbatch, observed, offloaded)
 
     def _check_pool(self) -> None:
-        """Under CUDA graphs, only the allocator's own figure is true."""
+        """Check the reserved memory, since a replay of a CUDA graph moves no other counter."""
         if (allocator := self._meter.allocator) and self.report:
             self.report = replace(self.report, reserved_bytes=allocator.usage().reserved_bytes)
             if allocator.usage().reserved_bytes > self._profile.limit_bytes:
@@ -338,7 +350,7 @@ class Controller(Generic[GraphT]):
             step.reports.append(self._review.report(observed, planned, stays, reserved, offloaded))
 
     def _lower_after_failure(self, microbatch: _Microbatch) -> bool:
-        """Once for a microbatch, and for later runs too. Returns whether plans now aim lower."""
+        """Lower the target, once a microbatch and for later runs too. Returns whether it fell."""
         if not microbatch.has_lowered and self._room.lower_after_failure():
             microbatch.has_lowered = True
             self._store.save(Profile(self._profile.limit_bytes, self._profile.overhead), True)

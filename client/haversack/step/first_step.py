@@ -19,9 +19,10 @@ from haversack.step.report import Parts, about_host, out_of_reach
 def first_request(
     graph: Graph, held: Inventory, profile: Profile, is_doubted: bool, params: Params
 ) -> CompileRequest:
-    """A graph that has a fraction of the weights is taken to be one of so many blocks.
+    """What to compile a graph for, before anything has been measured.
 
-    A job that `is_doubted` has needed more than was planned, and so gets the lowest plans.
+    A graph that has 1/n of the weights is taken to be one of n blocks. A job that `is_doubted` has
+    needed more than was planned, and so gets the lowest plans.
     """
     repeats = (
         round(held.weights / graph.weights) if graph.weights else params.repeats_without_weights
@@ -37,7 +38,7 @@ def first_request(
 def offloading_request(
     graph: GraphProfile, option: PlanOption, size: Size, sizes: tuple[int, ...], room: int
 ) -> CompileRequest | None:
-    """For a whole model's graph that has outgrown its leanest plan, if offloading may help."""
+    """A request that may offload, if a whole model's graph has outgrown its leanest plan."""
     held, is_whole = graph.held(option, size), _repeats(graph) == 1 and not graph.is_block
     tried = (each.extent for each in graph.options if each.request and each.request.repeats)
     largest = max(tried, default=0)
@@ -47,13 +48,13 @@ def offloading_request(
 
 
 def rounded(size: int, digits: int) -> int:
-    """Down to so many binary digits, so that it is the same in the next run's cache key."""
+    """Round down to `digits` binary digits, so that the next run has the same cache key."""
     dropped = max(size.bit_length() - digits, 0)
     return size >> dropped << dropped
 
 
 def leanest(graph: GraphProfile, size: Size) -> PlanOption:
-    """Of those that are compiled, the one with which a step is likely to hold least."""
+    """The compiled option with which a step is likely to hold least."""
     compiled = [option for option in graph.options if option.request]
 
     def need(option: PlanOption) -> int:
@@ -67,12 +68,12 @@ def leanest(graph: GraphProfile, size: Size) -> PlanOption:
 def cautious_request(
     graph: GraphProfile, size: Size, room: int | None, params: Params
 ) -> CompileRequest:
-    """For a call that was not foreseen. `room` is what is left under the target, if known."""
+    """The request for an unforeseen call. `room` is what is left under the target, if known."""
     option, lowest = leanest(graph, size), CompileRequest(CallMemory(0, 0, 0), (), _repeats(graph))
     assert option.request is not None
     if option.cost or any(each.request == lowest for each in graph.options):
         return option.request
-    # It is PyTorch's own plan, which was only chosen because there was room to spare.
+    # The leanest option is PyTorch's own plan, which was chosen only for having room to spare.
     held = graph.held(option, size)
     is_tight = room is not None and max(held.forward, held.backward) > params.ample_share * room
     return (
@@ -89,9 +90,10 @@ def is_lowest(graph: GraphProfile, option: PlanOption, size: Size) -> bool:
 
 
 def early_shortfall(profile: Profile, option: PlanOption, held: Inventory) -> str | None:
-    """Before the job's first graph runs: why even this much is over the limit, if it is."""
+    """A message if the model and its first graph alone exceed the limit, before that graph runs."""
     logits = sum(graph.returned_bytes for graph in profile.graphs.values())
-    # Its chunks suit a job that keeps the logits. More may lower the forward pass.
+    # A chunked loss is planned for a job that keeps the logits. More chunks may lower the forward
+    # pass, so count only the logits.
     forward = logits if logits and option.loss_chunks else option.held.forward
     own = max(forward, option.held.backward)
     kept = max(held.live_bytes - held.model_bytes, 0)

@@ -20,7 +20,7 @@ def request_for(room: int, sizes: tuple[int, ...], params: Params) -> CompileReq
 
 
 class ForwardOnly(Generic[GraphT]):
-    """The plans of one graph."""
+    """The compiled plans of one graph that has no backward pass."""
 
     def __init__(
         self, graph: GraphT, first: GraphProfile, compiler: Compiler[GraphT], params: Params
@@ -28,7 +28,7 @@ class ForwardOnly(Generic[GraphT]):
         self._graph, self._known, self._compiler, self._params = graph, first, compiler, params
 
     def plan(self, sizes: tuple[int, ...], room: int) -> CompileRequest:
-        """The cheapest that fits, which is compiled if need be, or else the lowest."""
+        """The cheapest plan that fits, which is compiled if need be, or else the lowest."""
         size, options = self._graph.size(sizes), self._known.options
         if min(self._held(option, size) for option in options) > room and self._may_help(size):
             request = request_for(room, sizes, self._params)
@@ -39,7 +39,7 @@ class ForwardOnly(Generic[GraphT]):
         return self._compiler.usable(self._graph, best.request, sizes)
 
     def _may_help(self, size: Size) -> bool:
-        """Not if a plan for about this size has missed the room that it was compiled for."""
+        """Whether to compile again. Not if a plan for about this size has missed its room."""
         options, params = self._known.options, self._params
         return len(options) < params.prompt_compilations and not any(
             0 < option.request.room.forward < option.held.forward

@@ -9,27 +9,29 @@ from haversack.step.profile import CompileRequest, GraphProfile, HostRoom, Profi
 
 
 class Reading(NamedTuple):
-    """The bytes that tensors take, from one mark to the next."""
+    """The bytes that tensors take at one mark of the meter, and their peak until the next."""
 
     start: int
     peak: int
 
 
 class Capacity(NamedTuple):
+    """A device's memory in bytes, and how much of it this process can get."""
+
     total: int
     offered: int
-    """What this process's allocator can have now, with what it has."""
+    """The most that this process's allocator can have now, including what it has reserved."""
     reserve: int
-    """What "auto" leaves of that to libraries, which take memory at their first use."""
+    """The part of `offered` that "auto" leaves to libraries, which allocate at their first use."""
 
 
 class Usage(NamedTuple):
     """What an allocator took from the device in one microbatch."""
 
     reserved_bytes: int
-    """At its highest."""
+    """The peak of the reserved memory."""
     has_retried: bool
-    """Whether it had to free its cache to go on, which is slow."""
+    """Whether the allocator had to free its cache to go on, which is slow."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,11 @@ class Inventory:
 
     live_bytes: int
     model_bytes: int
-    """The part of that which is weights, their gradients and optimizer state."""
+    """The part of `live_bytes` that is weights, their gradients and optimizer state."""
     weights: int
-    """Their number of elements, before any sharding."""
+    """The number of elements of all weights, before any sharding."""
     gradient_bytes: int
-    """What the weights that have no gradient yet will get."""
+    """The gradients that are still to be allocated, for the weights that have none yet."""
     state_bytes: int
     """The least that the optimizers that have not run yet will allocate."""
 
@@ -51,37 +53,42 @@ class Allocator(Protocol):
     """A device's caching allocator."""
 
     def usage(self) -> Usage:
-        """Of the microbatch that the meter has just stopped measuring."""
+        """The usage in the microbatch that the meter has just stopped measuring."""
 
     def prepare(self, is_steady: bool, is_crowded: bool) -> None:
-        """Before a microbatch. Whether it repeats the last one, and fills much of the limit."""
+        """Get ready for a microbatch.
+
+        A steady microbatch repeats the last one, and a crowded one fills much of the limit.
+        """
 
     def release(self) -> None:
         """Give the device back all that is cached."""
 
     def restart_reading(self) -> None:
-        """After saved tensors have left the device, before the call that needed their room."""
+        """Forget the peak so far, since saved tensors have just been offloaded to make room."""
 
     def claim(self, size: int | None) -> None:
         """Tell others on the device what is enough for this job. None asks for all it can get."""
 
 
 class Meter(Protocol):
+    """Measures the bytes that tensors take. Its marks divide a microbatch into moments."""
+
     overhead: int
-    """As in `Profile`."""
+    """The first value of `Profile.overhead`, which depends on the kind of allocator."""
 
     @property
     def allocator(self) -> Allocator | None:
-        """None on a CPU, whose capacity is then read only once."""
+        """The device's allocator. None on a CPU, whose capacity is then read only once."""
 
     @property
     def tries_algorithms(self) -> bool:
-        """Whether a library takes all the memory that it can get, when it first sees a size."""
+        """Whether a library, as under `cudnn.benchmark`, takes all it can get at each new size."""
 
     def capacity(self) -> Capacity: ...
 
     def inventory(self) -> Inventory:
-        """It takes about as long as a full garbage collection."""
+        """Count the live tensors, which takes about as long as a full garbage collection."""
 
     def start(self, limit: int) -> Reading:
         """Set the first mark. Returns the bytes in use, and their peak since the last `stop`.
@@ -90,10 +97,10 @@ class Meter(Protocol):
         """
 
     def mark(self) -> int | None:
-        """Returns the bytes in use, if they can be known now."""
+        """Begin the next moment. Returns the bytes in use, if they can be known now."""
 
     def stop(self) -> list[Reading]:
-        """Empty if it could not measure all the time."""
+        """Return one reading for each moment, or none at all if the measurement had a gap."""
 
 
 class Graph(Protocol):
@@ -103,7 +110,7 @@ class Graph(Protocol):
     weights: int
 
     def size(self, sizes: tuple[int, ...]) -> Size:
-        """Of a call whose symbols have these values."""
+        """The size of a call in which the graph's symbolic sizes have these values."""
 
     def extent(self, dims: tuple[int, ...]) -> int: ...
 
@@ -118,18 +125,23 @@ class Captures(Protocol):
     def are_wanted(self) -> bool: ...
 
     def switch(self, is_on: bool) -> None:
-        """While it is off, the same kernels are launched one by one."""
+        """Turn CUDA graphs on or off. While off, the same kernels are launched one by one."""
 
     def release(self) -> None:
         """Drop what was captured, and its private pool."""
 
 
 class Compiler(Protocol[GraphT]):
+    """Compiles a graph once for each request, and knows the sizes that each code is valid for."""
+
     @property
     def captures(self) -> Captures: ...
 
     def compile(self, graph: GraphT, request: CompileRequest) -> GraphProfile | None:
-        """The new option, after any estimates of others. None if it has no plan, or is not new."""
+        """Compile the graph for the request. The new option comes last, after any estimates.
+
+        Returns None if the graph could not be planned, or was compiled for this request before.
+        """
 
     def usable(
         self, graph: GraphT, request: CompileRequest, sizes: tuple[int, ...]
@@ -143,13 +155,13 @@ class Saved(Protocol):
     def is_held(self) -> bool: ...
 
     def send(self) -> bool:
-        """Begin to copy it to the host. Returns whether any of it goes."""
+        """Begin to copy the saved tensors to the host. Returns whether any of them go."""
 
     def release(self) -> None:
-        """Free it on the device, as soon as the copy has ended."""
+        """Free the saved tensors on the device, as soon as the copy has ended."""
 
     def fetch(self) -> None:
-        """Begin the copy back. Otherwise that begins when it is read."""
+        """Begin the copy back early. Otherwise it begins when the backward pass reads them."""
 
 
 class Host(Protocol):
@@ -159,15 +171,17 @@ class Host(Protocol):
     def room(self) -> HostRoom: ...
 
     def take_peak(self) -> int:
-        """The most that was offloaded at once, since this was last asked."""
+        """The most bytes that were offloaded at once, since the last call."""
 
     def release(self) -> None:
         """Give the system back what is pinned, if none of it is in use."""
 
 
 class Store(Protocol):
+    """Keeps a job's profile from one run to the next."""
+
     def load(self) -> Profile | None:
         """What an earlier run of the same job has left."""
 
     def save(self, profile: Profile, is_final: bool) -> None:
-        """Only a final one is for later runs."""
+        """Write the profile. Later runs load only a final one, and any other is only recorded."""

@@ -22,12 +22,14 @@ from haversack_solver.columns import Column
 
 @dataclass
 class _Kind:
+    """What was seen of the microbatches that call the same graphs in the same order."""
+
     usual: list[Microbatch] = field(default_factory=list)
-    """The latest at each size."""
+    """The latest microbatch at each size."""
     surplus: Microbatch | None = None
     count: int = 0
     missed: int = 0
-    """The microbatches since its last, of those that begin like it."""
+    """How many microbatches of other kinds have begun with the same graph since this one ran."""
     is_from_first_step: bool = False
 
     def expected(self, size: Size) -> Microbatch:
@@ -46,12 +48,14 @@ class _Kind:
 
 
 class Kinds:
+    """Sorts the measured microbatches into kinds, and predicts the next from them."""
+
     def __init__(self, profile: Profile, params: Params) -> None:
         self._profile, self._params = profile, params
         self._kinds: dict[Hashable, _Kind] = {}
         self._first_growth = 0
         self.revision = 0
-        """It rises whenever what to expect at all sizes may have changed."""
+        """A counter that rises whenever what to expect at all sizes may have changed."""
 
     @property
     def most_carried(self) -> int:
@@ -61,7 +65,7 @@ class Kinds:
         return [k.expected(m.calls[0].size) for k in self._kinds.values() for m in k.usual]
 
     def note_first_growth(self, growth: int) -> None:
-        """What the first step left behind, such as optimizer state, later ones do not allocate."""
+        """Take the first step's growth, such as optimizer state, off what later steps allocate."""
         self._first_growth = growth = max(growth, 0)
         for kind in self._kinds.values():
             for number, seen in enumerate(kind.usual):
@@ -71,7 +75,7 @@ class Kinds:
                 kind.usual[number] = _with_outside(seen, outside)
 
     def learn(self, seen: Microbatch, is_first_step: bool) -> bool:
-        """Returns whether there is something new to expect at its own size."""
+        """Take in a microbatch. Returns whether the prediction for its size has changed."""
         main = self._main(seen.calls[0].graph)
         kind = self._kind_of(seen)
         for other in self._beginning_with(seen.calls[0].graph):
@@ -84,7 +88,7 @@ class Kinds:
         return has_changed
 
     def expected(self, graph: str, size: Size) -> Microbatch | None:
-        """For a microbatch that begins with this call. What it carries is part of `outside`."""
+        """Predict a microbatch that begins with this call. Its `outside` includes carried bytes."""
         if (main := self._main(graph)) is None:
             return None
         seen = main.expected(size)
@@ -115,7 +119,7 @@ class Kinds:
         return self._params.noticeable_share * self._profile.limit_bytes
 
     def _merge(self, kind: _Kind, seen: Microbatch, is_first_step: bool) -> bool:
-        """Returns whether it differs from what the kind was known to do."""
+        """Merge `seen` into its kind. Returns whether it differs from what was known."""
         size, headroom = seen.calls[0].size, self._params.range_headroom
         old = kind.nearest(size)
         was = old.calls[0].size
@@ -172,7 +176,7 @@ class Kinds:
         )
 
     def _leave_room(self, main: Microbatch, outside: Column, other: Microbatch) -> None:
-        """Raises `outside`, so that the calls which both begin with leave room for the other."""
+        """Raise `outside`, so that the calls which both begin with leave room for `other` too."""
         shared = 0
         for own, call in zip(main.calls, other.calls, strict=False):
             if own.graph != call.graph or not call.size.is_within(own.size, self._params.same_size):
@@ -200,7 +204,7 @@ class Kinds:
 
 
 def resized(seen: Microbatch, size: Size) -> Microbatch:
-    """As if its first call had this size. What is outside may grow, but never shrinks."""
+    """The microbatch, scaled so that its first call has this size. `outside` never shrinks."""
     was = seen.calls[0].size
     if size == was:
         return seen

@@ -41,7 +41,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Offload:
-    """The host memory that a job may offload to. None for its share, and only as a last resort."""
+    """The host memory that a job may offload to. None is "auto": its share, as a last resort."""
 
     size: int | None = None
 

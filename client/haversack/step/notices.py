@@ -29,6 +29,8 @@ class Cause(enum.Enum):
 
 
 class Notices:
+    """A job's warnings, each given once. With `raises`, a step that cannot fit is an error."""
+
     def __init__(self, raises: bool) -> None:
         self._raises = raises
         self._said: set[object] = set()
@@ -77,7 +79,7 @@ class Notices:
 
 
 def about_failure(step: int, limit: int, parts: Parts, new_target: int | None) -> str:
-    """The note for PyTorch's out-of-memory error. `new_target` if lower plans may help."""
+    """The note for PyTorch's out-of-memory error. `new_target` is None if no plan would help."""
     advice = (
         f"Run the same command again: plans will then aim at {format_size(new_target)}"
         if new_target

@@ -12,23 +12,25 @@ from haversack.step.running import RunningCall
 
 
 class Offloading:
+    """The copies of one microbatch. At most one call's copy to the host is under way at a time."""
+
     def __init__(self) -> None:
         self._in_flight: RunningCall | None = None
 
     def send(self, call: RunningCall) -> None:
-        """Its forward pass has just ended."""
+        """After the call's forward pass: begin its copy to the host, if its option offloads."""
         if call.option.offloads_saved and _send(call):
             self._in_flight = call
 
     def arrive(self, moment: int) -> None:
-        """The call that was sent last leaves the device, before this moment."""
+        """Free the device's copy of the call that was sent last. It is gone from `moment` on."""
         call, self._in_flight = self._in_flight, None
         if call is not None and call.saved and call.is_waiting:
             call.saved.release()
             call.left = moment
 
     def spill(self, calls: Sequence[RunningCall], size: int, moment: int) -> int:
-        """Moves about so much at once, from the calls that will wait longest. Returns it."""
+        """Offload about `size` bytes now, from the earliest calls. Returns the bytes moved."""
         moved = 0
         for call in calls:
             if moved >= size:
@@ -40,7 +42,7 @@ class Offloading:
         return moved
 
     def backward_begins(self, call: RunningCall, following: RunningCall | None) -> None:
-        """`following` is the call whose backward pass is expected next."""
+        """Fetch the tensors of `call`, and of `following`, whose backward pass is expected next."""
         if call is self._in_flight:
             self._in_flight = None
         for each in (call, following):

@@ -10,6 +10,8 @@ from haversack.step.limit import Memory
 
 @dataclass(frozen=True)
 class Params:
+    """A controller's limit and thresholds."""
+
     memory: Memory
     raises: bool = False
     """Whether a limit that is out of reach is an error, and not a warning."""
@@ -18,21 +20,21 @@ class Params:
     same_limit: float = 0.02
     """What is free varies a little. A rise below this is no new limit, in a run or between two."""
     tolerated_loss: float = 0.25
-    """Others may take this share of the reserve before the limit falls."""
+    """Other processes may take this share of `Capacity.reserve` before the limit falls."""
     steps_to_regain: int = 20
     """Memory that others gave back must stay free this long, since they may want it again."""
     steps_to_unpin: int = 20
     """The host's pinned memory is given back after so many steps without offloading."""
     crowded_share: float = 0.5
-    """Below this, neither fragmentation nor a CUDA graph's pool can end a job."""
+    """If a job peaks below this share, neither fragmentation nor a CUDA graph's pool can end it."""
     fragmentation_margin: float = 0.01
     """What is left to the allocator beyond what it was seen to need."""
     retry_margin: float = 0.03
-    """The same after a retry, when that need cannot be seen."""
+    """The margin after the allocator has retried, when its need cannot be seen."""
     cheap_cure: float = 0.02
     """Plans give up this much more, if that keeps even the allocator's cache within the limit."""
     most_fragmentation: float = 0.25
-    """They give up to this much in all, if the allocator has to retry in every step."""
+    """Plans give up at most this much in all, if the allocator has to retry in every step."""
     drop_after_failure: float = 0.1
     """Plans aim this much lower after memory ran out. How much was lacking cannot be known."""
     most_overhead: float = 0.5
@@ -42,21 +44,21 @@ class Params:
     ample_share: float = 1 / 3
     """PyTorch's own plan is used only if it takes at most this share of the room."""
     outgrown_ratio: float = 1.5
-    """That plan had room to spare only up to this multiple of its own size."""
+    """PyTorch's own plan is kept for calls up to this multiple of the size it was chosen at."""
     repeats_without_weights: int = 8
     """The calls to expect of a graph whose share of the model cannot be told from its weights."""
     block_margin: float = 0.5
-    """The share of what a block saves that its passes are taken to need besides."""
+    """A block's passes are taken to need this share of its saved bytes on top of them."""
     offloading_aim: float = 0.92
     """A first plan that offloads aims at this share of its room, since more is still to come."""
     bytes_a_logit: int = 10
-    """What an uncompiled loss adds: three float32 tensors at once, for which logits make way."""
+    """An uncompiled loss holds three float32 tensors at once, but frees the logits themselves."""
     heavy_loss_share: float = 0.1
-    """A loss that takes less is not why a job does not fit."""
+    """A loss that takes less than this share is not why a job does not fit."""
 
     # Calls without a backward pass.
     forward_only_aim: float = 0.9
-    """Such a graph is compiled for this share of its room, since the next call may have less."""
+    """A forward-only graph is compiled for this share of its room: later calls may have less."""
 
     # Ranges of sizes.
     range_depth: float = 0.17
@@ -70,10 +72,11 @@ class Params:
 
     # Compiling again.
     most_compilations: int = 3
-    """Of a graph for one range and room. The first uses the room, and the last mends an excess."""
+    """Compilations per graph, range and room. The first uses the room, the last mends an excess."""
     prompt_compilations: int = 7
+    """A graph is compiled again without any wait this many times."""
     first_wait: int = 8
-    """After so many of a graph, the next waits these steps, and each further one twice as long."""
+    """The next compilation waits this many steps, and each further one twice as long."""
     wasteful_share: float = 0.9
     """Plans that take less of the target than this are worth a second compilation."""
     full_share: float = 0.97
@@ -81,34 +84,33 @@ class Params:
     reach_slack: float = 0.05
     """A plan that holds this much more than it was compiled for shows that less is out of reach."""
     new_room: float = 0.05
+    """A range's compilations are counted afresh once its room has changed by this share."""
     idle_share: float = 0.85
-    """A range's compilations are counted afresh once its room has changed by the first. Any
-    noticeable change will do, if its plans take less of the target than the second.
-    """
+    """If its plans take less of the target than this, any noticeable change of room will do."""
     tolerated_excess: float = 0.005
     """Plans that were measured stay, up to this far over the target."""
     tolerated_cost: float = 0.03
-    """They also stay while they cost at most this much more than the best."""
+    """Measured plans also stay while they cost at most this much more than the best."""
 
     # Steps that differ.
     ample_watch_period: int = 16
     """With ample memory, only one microbatch in so many is measured call by call."""
     unwatched_share: float = 0.125
-    """A CPU shows no peak for the others, so there a job must take less than this."""
+    """A CPU shows no peak for unmeasured microbatches, so it skips them only below this share."""
     noticeable_share: float = 0.005
     """A step that holds this much more than expected changes the plans. Overheads are higher."""
     regained_share: float = 0.02
-    """So does one that has this much more room."""
+    """A step that has this much more room than expected changes the plans too."""
     steps_to_forget: int = 3
-    """What was held between steps counts for this long, since a job may alternate."""
+    """What was held between steps counts for this many steps, since a job may alternate."""
     steps_to_measure: int = 3
     """A job that could not be measured for this long is told so."""
     common_share: float = 0.5
     """A kind of microbatch is common if it occurs this often, relative to the most frequent."""
     most_missed: int = 4
-    """After so many others in a row it no longer is, as when some weights have been frozen."""
+    """A kind is no longer common after this many others in a row, as when weights get frozen."""
     most_captures: int = 3
-    """Each capture of CUDA graphs takes two slow steps."""
+    """CUDA graphs are captured at most this often, since each capture takes two slow steps."""
 
     # Bounds on the controller's own memory and time.
     most_calls: int = 4096

@@ -4,10 +4,12 @@ import enum
 
 
 class Phase(enum.Enum):
+    """How far a controller has come with its job, from the first step until it stops."""
+
     UNKNOWN = enum.auto()
     """The first step. Each call gets the plan with which the step is likely to hold least."""
     REMEMBERED = enum.auto()
-    """The same, with an earlier run's profile. That is only a hint: the job may have changed."""
+    """The first step, with an earlier run's profile. That is a hint: the job may have changed."""
     MEASURING = enum.auto()
     """The latest step changed a plan."""
     SETTLED = enum.auto()

@@ -18,6 +18,8 @@ from haversack.step.tracker import Observation
 
 
 class StepPlanner:
+    """Learns from each measured microbatch, and chooses a range's plans anew when stale."""
+
     def __init__(
         self,
         profile: Profile,
@@ -51,7 +53,7 @@ class StepPlanner:
         self._profile.carried_bytes = max(carried_bytes - self._kinds.most_carried, 0)
 
     def plan(self, sizes: SizeRange, may_compile: bool) -> Assignment | None:
-        """None until a microbatch that begins like those of this range has been seen."""
+        """The range's assignment, up to date. None until such a microbatch has been seen."""
         if self.ranges.is_stale(sizes, self._revision(may_compile)):
             if (seen := self._kinds.expected(sizes.first, sizes.top)) is None:
                 return None
@@ -64,7 +66,7 @@ class StepPlanner:
         return sizes.assignment
 
     def switch_capture(self, sizes: SizeRange | None) -> None:
-        """Before a microbatch. None if it has no plans yet."""
+        """Turn CUDA graphs on or off for a microbatch. `sizes` is None if it has no plans yet."""
         if sizes and (assignment := sizes.assignment) and self.capture.is_planned_for:
             options = [*assignment.options] if sizes.is_verified else None
             self.capture.before_microbatch(options, self._is_ample(assignment))
@@ -74,7 +76,7 @@ class StepPlanner:
     def option(
         self, sizes: SizeRange, index: int, graph: str, size: Size, live: int | None
     ) -> PlanOption | None:
-        """Of a microbatch's next call. None if that, or the bytes in use, were not expected."""
+        """The option for call `index`. None if the call or the bytes in use are unexpected."""
         assignment, params, profile = sizes.assignment, self._params, self._profile
         if assignment is None or index >= len(assignment.options):
             return None
@@ -93,7 +95,7 @@ class StepPlanner:
             self.capture.refuse("its steps differ, and their pool would grow")
 
     def learn(self, sizes: SizeRange, observed: Observation, phase: Phase) -> bool:
-        """Returns whether the range's plans stay as they are."""
+        """Take in a measured microbatch. Returns whether the range's plans stay as they are."""
         ran = sizes.assignment.options if sizes.assignment else None
         if self._kinds.learn(observed.seen, phase.is_first_step):
             sizes.revision = self._stored = None
@@ -109,7 +111,7 @@ class StepPlanner:
         return sizes.is_verified
 
     def has_news(self, is_settled: bool) -> bool:
-        """Since it was last asked, for a store that should not be written at every step."""
+        """Whether the profile has changed since the last call, so that not every step writes it."""
         state = self._revision(is_settled), self._profile.overhead, self._profile.limit_bytes
         was, self._stored = self._stored, state
         return state != was
@@ -139,7 +141,7 @@ class StepPlanner:
 def request_for(
     wanted: PlanOption, size: Size, sizes: tuple[int, ...], calls: int
 ) -> CompileRequest:
-    """To compile a graph, at the size of this call, for the room that was set aside for it."""
+    """The request that compiles a graph for the room set aside for it, at this call's size."""
     held = wanted.held
     room = (
         each * size.extent // wanted.extent for each in (held.forward, held.saved, held.backward)

@@ -12,7 +12,7 @@ from haversack_solver.peak.stages import TRAFFIC
 Rows = tuple[tuple[int, ...], ...]
 Bytes = TypeVar("Bytes", int, Column)
 MOST_POWER = 8
-"""Of a dim, in the size of a tensor."""
+"""The highest power of a dim in the size of a tensor."""
 
 
 class Size(NamedTuple):
@@ -21,32 +21,32 @@ class Size(NamedTuple):
     extent: int
     """The bytes of all the graph's values that have symbolic sizes, or 1."""
     dims: tuple[int, ...] = ()
-    """The values of the symbols that those depend on. Empty if they are not known."""
+    """The values of the symbols that `extent` depends on. Empty if they are not known."""
 
     def is_within(self, other: Size, slack: float = 0) -> bool:
         pairs = [(self.extent, other.extent), *zip(self.dims, other.dims, strict=False)]
         return all(own <= most * (1 + slack) for own, most in pairs)
 
     def joined(self, other: Size) -> Size:
-        """One that both are within."""
+        """The smallest size that both are within."""
         dims = tuple(map(max, self.dims, other.dims))
         return Size(max(self.extent, other.extent), dims)
 
     def ratio_to(self, other: Size) -> float:
-        """By the measure that has grown most. Code outside a graph often follows the tokens."""
+        """The larger ratio, by extent or by dims. Code outside a graph often follows the tokens."""
         dims = [own / was for own, was in zip(self.dims, other.dims, strict=False)]
         return max(self.extent / other.extent, math.prod(dims) if dims else 0)
 
 
 @dataclass(frozen=True)
 class CallMemory:
-    """What a call holds beyond what is there anyway."""
+    """The bytes that a call adds: at the peak of each pass, and between the passes."""
 
     forward: int
     saved: int
-    """Between its passes, besides its results."""
+    """What the call holds between its passes, besides its results."""
     backward: int
-    """With what it saved, and without its results and incoming gradients."""
+    """The backward peak, with the saved tensors, and without results and incoming gradients."""
 
 
 @dataclass(frozen=True)
@@ -55,12 +55,14 @@ class CompileRequest:
 
     room: CallMemory
     sizes: tuple[int, ...] = ()
-    """The values of its symbols. Empty for those that it was traced with."""
+    """The values of the graph's symbolic sizes. Empty for those that it was traced with."""
     repeats: int = 0
-    """While the step is unknown: how many calls like it to expect. PyTorch's own plan is then used
-    if that many fit in `room.backward`, and otherwise the one with which they hold least. That
-    one makes no costly rewrite, if they fit in `room.forward` without. It offloads only if it
-    does not fit in `room.saved`, and never if that is 0.
+    """While the step is unknown: how many calls like this one to expect. Otherwise 0.
+
+    If it is set, `room` holds three thresholds. PyTorch's own plan is used if that many calls fit
+    in `room.backward`, and otherwise the plan with which they hold least. That plan makes no costly
+    rewrite if they fit in `room.forward` without one. It offloads only if it does not fit in
+    `room.saved`, and never if that is 0.
     """
     calls: int = field(default=1, compare=False, repr=False)
     """How many calls are to share the host's memory."""
@@ -73,18 +75,18 @@ class HostRoom:
     limit_bytes: int = 0
     gigabytes_per_second: int = 1
     is_last_resort: bool = True
-    """Whether they offload only if nothing else fits, and not wherever it is cheaper."""
+    """Whether plans offload only if nothing else fits, and not wherever it is cheaper."""
 
     def time_for(self, size: Bytes) -> Bytes:
-        """Of one copy, in picoseconds."""
+        """The picoseconds that one copy of `size` bytes takes."""
         return size * 1000 // self.gigabytes_per_second
 
 
 CHECKPOINTED = CompileRequest(CallMemory(0, 0, 0), (), 1)
 AS_WRITTEN = CompileRequest(CallMemory(0, 0, 1), (), 0)
-"""These stand for the two main options of an uncompiled block."""
+"""These two requests are only labels, for the main options of an uncompiled block."""
 AMPLE = CompileRequest(CallMemory(0, 0, 1 << 47), (), 1)
-"""For PyTorch's own plan."""
+"""A request with so much room that it gets PyTorch's own plan."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class Growth:
     forward: Rows
     saved: Rows
     backward: Rows
-    """The instants that are the highest at some size."""
+    """Each of these three has a row for every instant that is its peak at some size."""
 
     def scaled(self, held: CallMemory, dims: tuple[int, ...]) -> CallMemory:
         ratios = [new / old for new, old in zip(dims, self.dims, strict=True)]
@@ -127,10 +129,10 @@ class PlanOption:
     held: CallMemory
     extent: int
     cost: int
-    """Beyond that of PyTorch's own plan, which alone has 0."""
+    """The estimated time beyond that of PyTorch's own plan, which alone has 0."""
     recomputed_flops: int
     request: CompileRequest | None = None
-    """None for an estimate, which has not been compiled."""
+    """What the option was compiled for. None for an estimate, which has not been compiled."""
     loss_chunks: int = 0
     growth: Growth | None = None
     rewrites: tuple[str, ...] = ()
@@ -138,31 +140,33 @@ class PlanOption:
     offloaded_bytes: int = 0
     """What the graph itself moves to the host and back, as it runs."""
     offloads_saved: bool = False
-    """Whether all that it saves, and its input, is moved there after it has run."""
+    """Whether the call's saved tensors and input are moved to the host after its forward pass."""
 
 
 @dataclass
 class GraphProfile:
+    """What is known of one graph or block: its options, and the figures that they share."""
+
     name: str
     gradient_bytes: int
     options: list[PlanOption]
     flops: int
     extent: int
-    """The one that `flops` were counted at."""
+    """The `Size.extent` that `flops` were counted at."""
     returned_bytes: int = 0
-    """Of the logits that it returns beside a loss that could be cut into chunks."""
+    """The bytes of the logits that the graph returns beside a loss that could be chunked."""
     work: int = 0
     """The estimated picoseconds of both passes at `extent`, with no limit. 0 if unknown."""
     input_bytes: int = 0
-    """Of the activations that a call is given, at `extent`. They count as outside the call."""
+    """The bytes of a call's input activations, at `extent`. They count as outside the call."""
 
     @property
     def is_block(self) -> bool:
-        """Whether it is uncompiled, and so has all the options that it can have."""
+        """Whether this is an uncompiled block, which has all the options that it can have."""
         return any(option.request == AS_WRITTEN for option in self.options)
 
     def is_part(self, option: PlanOption) -> bool:
-        """Whether it checkpoints only a part of a block."""
+        """Whether the option checkpoints only a part of a block."""
         return self.is_block and option.request not in (AS_WRITTEN, CHECKPOINTED)
 
     def option_for(self, request: CompileRequest | None) -> PlanOption:
@@ -176,14 +180,14 @@ class GraphProfile:
         return given + self.held(option, size).saved
 
     def away_bytes(self, option: PlanOption, size: Size) -> int:
-        """What is moved."""
+        """The bytes that this option moves to the host between a call's passes."""
         return self.movable_bytes(option, size) if option.offloads_saved else 0
 
     def host_bytes(self, option: PlanOption, size: Size) -> int:
         return option.offloaded_bytes * size.extent // option.extent + self.away_bytes(option, size)
 
     def offloading(self, option: PlanOption, host: HostRoom) -> PlanOption:
-        """With `offloads_saved`. Its copies run beside a call that is taken to be like itself."""
+        """The option with `offloads_saved`, priced as if its copies overlap a call like itself."""
         copy = host.time_for(self.movable_bytes(option, Size(option.extent)))
         forward = self.work * option.extent // self.extent // 3
         waiting = max(copy - forward, 0) + max(copy - 2 * forward - option.cost, 0)
@@ -191,7 +195,10 @@ class GraphProfile:
         return replace(option, cost=cost, offloads_saved=True)
 
     def held(self, option: PlanOption, size: Size) -> CallMemory:
-        """Without dims it errs on the safe side: the weights' gradients grow, but never shrink."""
+        """What the option holds at this size.
+
+        Without dims it errs on the safe side: the weights' gradients grow, but never shrink.
+        """
         if option.growth and len(size.dims) == len(option.growth.dims):
             return option.growth.scaled(option.held, size.dims)
         own, extent = option.held, size.extent
@@ -202,17 +209,21 @@ class GraphProfile:
 
 @dataclass(frozen=True)
 class Call:
+    """One call of a graph or a block, in a microbatch that was measured."""
+
     graph: str
     size: Size
     forward: int
     backward: int
-    """Its two moments. Without a backward pass, the second is the number of moments."""
+    """The moment of the backward pass. Without one, it is the number of moments."""
     dropped: int | None = None
-    """The last moment in which it held what it saved, if the job let go of that unused."""
+    """The last moment with its saved tensors, if the job freed them without a backward pass."""
 
 
 @dataclass(frozen=True)
 class Microbatch:
+    """A measured or expected microbatch: its calls in order, and the memory outside them."""
+
     calls: tuple[Call, ...]
     outside: tuple[int, ...]
     """Per moment: the most that was held beyond its start, besides what the calls held."""
@@ -227,17 +238,19 @@ class Microbatch:
 
 @dataclass
 class Profile:
+    """All that is known of a job: its limit, what it always holds, its graphs and microbatches."""
+
     limit_bytes: int = 0
     overhead: int = 0
     """The thousandths of a limit that are left to the allocator, and to the error of a plan."""
     resident_bytes: int = 0
     """Held when a step starts: weights, optimizer state and the like."""
     carried_bytes: int = 0
-    """Held besides when a microbatch starts, beyond what any that was measured has carried."""
+    """What this microbatch carries at its start, beyond the most that any measured one did."""
     graphs: dict[str, GraphProfile] = field(default_factory=dict)
     microbatches: list[Microbatch] = field(default_factory=list)
     compilations: int = 0
-    """Those of this run, which tells when the options have changed."""
+    """The number of compilations in this run. A rise tells that the options have changed."""
     host: HostRoom = HostRoom()
 
     @property
@@ -246,6 +259,7 @@ class Profile:
 
     @property
     def target_bytes(self) -> int:
+        """What plans aim at: the limit, less the overhead."""
         return self.target_for(self.limit_bytes)
 
     def add(self, key: str, compiled: GraphProfile) -> PlanOption:
@@ -261,7 +275,7 @@ class Profile:
         return own
 
     def current(self, key: str, option: PlanOption) -> PlanOption:
-        """With its latest figures. A request may have been compiled or measured again since."""
+        """The option with its latest figures, since it may have been compiled or measured again."""
         graph = self.graphs[key]
         own = graph.option_for(option.request)
         return graph.offloading(own, self.host) if option.offloads_saved else own

@@ -14,24 +14,27 @@ from haversack.step.profile import Microbatch, PlanOption, Profile, Size
 
 @dataclass(eq=False)
 class SizeRange:
+    """Microbatches of about one size that begin with the same graph, and so share their plans."""
+
     first: str
     """The graph that its microbatches begin with."""
     opener: Size
+    """The size of the first call in the microbatch that opened the range."""
     top: Size
-    """Of that first call: the one that opened the range, and the largest that it covers."""
+    """The largest size of a first call that the range covers."""
     assignment: Assignment | None = None
     room: int = 0
     """What the assignment was chosen for: the target, less what is held at the start."""
     revision: object = None
-    """Of all else that it was chosen from."""
+    """A stamp of all else that the assignment was chosen from. Another one makes it stale."""
     updated_at: int = 0
     is_verified: bool = False
-    """Whether it has run, and stayed."""
+    """Whether the assignment has run, and was chosen again after that measurement."""
     compilations: Counter[str] = field(default_factory=Counter)
     compiled_for: int = 0
-    """The room in which those were made, less what is held outside the calls."""
+    """The room that `compilations` were made for, less what is held outside the calls."""
     is_inherited: bool = False
-    """Whether both are an earlier run's, which stored only the room that it ended with."""
+    """Whether `compilations` and `compiled_for` come from an earlier run's final room."""
     visits: int = 0
     is_waiting: bool = False
     """Whether a compilation is due, but too many have been made lately."""
@@ -42,6 +45,8 @@ class SizeRange:
 
 
 class SizeRanges:
+    """A job's ranges. Chooses each one's assignment, and rations compiling again."""
+
     def __init__(self, profile: Profile, allocate: Allocate, params: Params) -> None:
         self._profile, self._allocate, self._params = profile, allocate, params
         self._all: list[SizeRange] = []
@@ -58,7 +63,7 @@ class SizeRanges:
         return sum(each.first == graph for each in self._all) > 1
 
     def find(self, graph: Graph, size: Size) -> SizeRange:
-        """For a microbatch that begins with this call. It may be new, and have no assignment."""
+        """The range of a microbatch that begins with this call. A new one has no assignment yet."""
         own = [each for each in self._all if each.first == graph.key]
         covering = (each for each in own if self._covers(each, size))
         if (found := min(covering, key=lambda each: each.top.extent, default=None)) is None:
@@ -75,7 +80,7 @@ class SizeRanges:
         return revision != sizes.revision or is_due or not is_same_room
 
     def update(self, sizes: SizeRange, seen: Microbatch, may_compile: bool) -> None:
-        """Chooses its assignment, for a microbatch like this."""
+        """Choose the range's assignment, for a microbatch like `seen`."""
         profile, target = self._profile, self._profile.target_bytes
         best = Assignment.best(profile, seen, target, self._allocate, open_to=())
         due = self._due(sizes, best) if may_compile else set()
@@ -107,7 +112,7 @@ class SizeRanges:
         return size.extent >= bottom and size.is_within(sizes.top)
 
     def _top(self, graph: Graph, size: Size, others: list[SizeRange]) -> Size:
-        """The headroom is shared among the dims that were seen to vary."""
+        """The top of a new range. Its headroom is shared among the dims that were seen to vary."""
         headroom = self._params.range_headroom
         varies = [any(o.opener.dims[i] != dim for o in others) for i, dim in enumerate(size.dims)]
         for divisor in range(1, 1 + 2 * sum(varies)):
@@ -120,7 +125,7 @@ class SizeRanges:
         return size
 
     def _count_stored(self, sizes: SizeRange) -> None:
-        """An earlier run has made the compilations that its ranges were due, if it made any."""
+        """Count an earlier run's compilations for this range, so that they are not repeated."""
         stored, room = self._stored
         for seen in stored:
             if seen.calls[0].graph == sizes.first and self._covers(sizes, seen.calls[0].size):
@@ -147,7 +152,7 @@ class SizeRanges:
             and self.sizes_vary(sizes.first)
             and not (best.recomputed_share or best.loss_chunks or best.rewrites or best.host_bytes)
         ):
-            return set()  # It repeats only elementwise work, and this size may not recur.
+            return set()  # The plans repeat only elementwise work, and this size may not recur.
         pairs = zip(calls, best.options, strict=True)
         is_lowest = all(first_step.is_lowest(profile.graphs[c.graph], o, c.size) for c, o in pairs)
         if (

@@ -19,7 +19,7 @@ class StepReport:
     resident_bytes: int
     """Held when the step starts: weights, optimizer state and the like."""
     recomputed_share: float
-    """Of the flops of the forward passes of graphs and blocks."""
+    """The share of the forward flops of graphs and blocks that is run again."""
     settled: bool
     """Whether its plans stay as they are, for batches of its size."""
     fits: bool
@@ -30,7 +30,7 @@ class StepReport:
     rewrites: tuple[str, ...] = ()
     """What else is changed in its graphs, in words, such as an MLP that is computed in chunks."""
     offloaded_bytes: int = 0
-    """The most that it kept on the host at once."""
+    """The most that the step kept on the host at once."""
 
     def __str__(self) -> str:
         reserved = f", {format_size(self.reserved_bytes)} reserved" if self.reserved_bytes else ""
@@ -87,7 +87,7 @@ def shortfall(assignment: Assignment, limit: int, model_bytes: int | None = None
 
 
 def about_host(offloaded_bytes: int, host: HostRoom) -> str:
-    """A sentence to go on from one that says that a limit is out of reach."""
+    """A sentence on offloading, to append to the message that a limit is out of reach."""
     if not offloaded_bytes:
         return ""
     return (

@@ -11,7 +11,7 @@ from haversack.step.tracker import Observation
 
 
 def cause_of(observed: Observation, planned: Assignment | None, strays: bool) -> Cause:
-    """Why it would have been over the limit."""
+    """The likely cause, in case the microbatch was over the limit."""
     if observed.peak_moment >= observed.seen.planned_moments:
         return Cause.NO_GRAPH_WAITS
     if planned and planned.planned_peak_bytes > planned.profile.limit_bytes:
@@ -26,6 +26,8 @@ def cause_of(observed: Observation, planned: Assignment | None, strays: bool) ->
 
 
 class Review:
+    """Compares what was measured with the limit, warns of an excess, and makes the report."""
+
     def __init__(self, profile: Profile, meter: Meter, notices: Notices) -> None:
         self._profile, self._meter, self._notices = profile, meter, notices
 
@@ -34,7 +36,7 @@ class Review:
             self._notices.exceeded(step, peak, self._profile.limit_bytes, Cause.NO_GRAPH_WAITS)
 
     def microbatch(self, step: int, observed: Observation, cause: Cause, is_final: bool) -> None:
-        """`is_final` if its plans stay, although it is now known what they hold."""
+        """Warn if the microbatch was over the limit. `is_final` if no better plans will come."""
         limit = self._profile.limit_bytes
         if observed.peak_bytes <= limit or self._notices.has_said_cannot_fit:
             return

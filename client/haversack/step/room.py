@@ -12,7 +12,7 @@ from haversack.step.profile import Profile
 
 
 def limit_on(device: Capacity, params: Params, is_capped: bool) -> int:
-    """A CPU's memory is no cap, since it may be overcommitted or swapped."""
+    """The limit in bytes. A CPU's free memory does not cap it, since it can overcommit or swap."""
     memory = params.memory
     if not (asked := memory.size or int(device.total * (memory.share or 0))):
         return max(device.offered - device.reserve, 1)
@@ -20,7 +20,7 @@ def limit_on(device: Capacity, params: Params, is_capped: bool) -> int:
 
 
 class Room:
-    """It keeps the limit and the overhead in the job's profile."""
+    """Adjusts the limit and the overhead in the job's profile to what the device shows."""
 
     def __init__(self, meter: Meter, profile: Profile, params: Params, host: Host | None) -> None:
         self._meter, self._profile, self._params = meter, profile, params
@@ -51,7 +51,7 @@ class Room:
                 profile.limit_bytes = min(self._higher_limits)
 
     def prepare(self, planned_bytes: int | None, is_steady: bool) -> None:
-        """Before a microbatch, whose peak may not be known."""
+        """Get the allocator ready for a microbatch. `planned_bytes` is its peak, if known."""
         if self._allocator is not None:
             self._allocator.prepare(
                 is_steady, planned_bytes is None or self.is_crowded(planned_bytes)
@@ -88,7 +88,7 @@ class Room:
             self._allocator.claim(enough_bytes and self._profile.limit_for(enough_bytes))
 
     def check_allocator(self, peak_bytes: int, is_steady: bool) -> int | None:
-        """After a microbatch whose tensors had this peak. Returns the allocator's own."""
+        """React to fragmentation in a microbatch with this peak. Returns its reserved bytes."""
         if self._allocator is None:
             return None
         usage, limit, params = self._allocator.usage(), self._profile.limit_bytes, self._params
@@ -114,7 +114,7 @@ class Room:
         return usage.reserved_bytes
 
     def lower_after_failure(self) -> bool:
-        """Returns whether it could go any lower."""
+        """Lower the target after memory ran out. Returns False if it can go no lower."""
         was, params = self._profile.overhead, self._params
         self._widen_to(min(was / 1000 + params.drop_after_failure, params.most_overhead))
         return self._profile.overhead > was

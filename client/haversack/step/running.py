@@ -10,24 +10,27 @@ from haversack.step.profile import CallMemory, PlanOption, Size
 
 @dataclass(eq=False)
 class RunningCall:
+    """One call in the running microbatch, with its plan and the moments of its passes."""
+
     graph: str
     size: Size
     option: PlanOption
     held: CallMemory
     forward: int
     backward: int | None = None
-    """Its two moments."""
+    """The moments of the forward and the backward pass. The latter is None until it begins."""
     saved: Saved | None = None
     retained: list[int] = field(default_factory=list)
-    """The moments in which a backward pass ran through it, and kept the graph."""
+    """The moments in which a backward pass with `retain_graph=True` ran through the call."""
     allows_retaining: bool = False
-    """Whether `held` is that of such a pass, and so too high for one that frees what was saved."""
+    """Whether `held` allows for `retain_graph=True`, and so is too high for a pass without it."""
     dropped: int | None = None
     movable_bytes: int = 0
     """What the device is expected to gain while the host has what the call saved."""
     left: int | None = None
+    """The first moment in which the offloaded tensors are off the device."""
     returned: int | None = None
-    """The first moment in which the device is without that, and the first with it again."""
+    """The first moment in which they are back on it."""
 
     @property
     def is_waiting(self) -> bool:

@@ -14,6 +14,8 @@ from haversack.step.running import RunningCall
 
 @dataclass(frozen=True)
 class Observation:
+    """One measured microbatch: its calls, the option that each ran with, and its peak."""
+
     seen: Microbatch
     options: list[PlanOption]
     peak_bytes: int
@@ -23,12 +25,14 @@ class Observation:
 
 
 class Tracker:
+    """Is told of each pass of a microbatch's calls, and sets the meter's marks around them."""
+
     def __init__(self, profile: Profile, meter: Meter | None, params: Params) -> None:
-        """With a meter, which has been started, the microbatch is measured."""
+        """`meter` must have been started. With None, calls are followed but not measured."""
         self._profile, self._meter, self._params = profile, meter, params
         self._offloading = Offloading()
         self.is_unforeseen = False
-        """Whether no plan covers the rest of it, so that calls make room for themselves."""
+        """Whether no plan covers the rest of the microbatch, so calls make room for themselves."""
         self.calls: list[RunningCall] = []
         self._moment = 0
         self._in_backward: RunningCall | None = None
@@ -97,7 +101,7 @@ class Tracker:
         call.dropped = self._moment if call.backward is None else None
 
     def spill(self, size: int) -> int:
-        """Moves about so much to the host, before it is needed in this moment. Returns it."""
+        """Offload about `size` bytes now, to make room in this moment. Returns the bytes moved."""
         moved = self._offloading.spill(self.calls, size, self._moment)
         if moved and self._meter and self._meter.allocator:
             self._meter.allocator.restart_reading()
@@ -110,7 +114,7 @@ class Tracker:
             meter.stop()
 
     def finish(self, carried_bytes: int) -> Observation | None:
-        """None unless the microbatch was measured to its end."""
+        """Stop the meter, and return what was seen. None if a part was not measured."""
         meter, self._meter = self._meter, None
         readings = [] if meter is None else meter.stop()
         if len(readings) != self._moment + 1 or not self.calls:
@@ -146,6 +150,7 @@ class Tracker:
             self.spill(live + need - self._profile.target_bytes)
 
     def _outside(self, readings: list[Reading]) -> tuple[int, ...]:
+        """Per moment: the peak above the microbatch's start, less what the calls' plans hold."""
         profile, params = self._profile, self._params
         outside = [reading.peak - readings[0].start for reading in readings]
         changes, retained = [0] * (len(readings) + 1), [0] * len(readings)
