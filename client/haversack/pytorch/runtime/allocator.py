@@ -21,11 +21,14 @@ _OVERHEAD_BY_PAGES, _OVERHEAD_BY_SEGMENTS = 50, 150
 _NO_SPLITTING = "max_split_size_mb:21"
 # The most that an optimizer allocates in its first step, as a multiple of weights and gradients.
 _OPTIMIZER_GROWTH = 2.5
-# They share tensors between processes, or bring memory pools, which expandable segments rule out.
+# These engines share tensors between processes or use memory pools, which expandable segments rule
+# out.
 _INFERENCE_ENGINES = ("vllm", "sglang")
 
 
 class AllocatorSettings:
+    """Turns on expandable segments where it can, and otherwise works against fragmentation."""
+
     def __init__(self, device: torch.device, undo: ExitStack) -> None:
         self._device = device
         self._module: Any = torch.get_device_module(device)
@@ -44,12 +47,12 @@ class AllocatorSettings:
 
     @property
     def fraction(self) -> float:
-        """Of the device, as the script has capped it."""
+        """The share of the device that `set_per_process_memory_fraction` allows."""
         read = getattr(self._module, "get_per_process_memory_fraction", None)
         return 1.0 if read is None else float(read(self._device))
 
     def prepare(self, is_steady: bool, is_crowded: bool) -> None:
-        """A microbatch's segments suit the next only if that repeats it."""
+        """Empty the cache before a crowded microbatch, unless it repeats the last one's sizes."""
         if self._has_segments:
             if not self._has_workspaces:
                 self._make_workspaces()
@@ -71,7 +74,7 @@ class AllocatorSettings:
             self.allow_splitting(min(free, allowed) < needed)
 
     def _make_workspaces(self) -> None:
-        """cuBLAS keeps one for each thread. Made in mid-step, it would pin a large segment."""
+        """Make cuBLAS's per-thread workspaces now. In mid-step, they would pin large segments."""
         self._has_workspaces = True
         torch.cuda.empty_cache()
         with torch.enable_grad():

@@ -38,7 +38,7 @@ def run(
 
 
 def input_bytes(args: Iterable[Any]) -> int:
-    """Of the activations among them."""
+    """The bytes of the activations among the arguments, which are those that have a `grad_fn`."""
     given = [each for each in args if isinstance(each, Tensor) and each.grad_fn]
     return sum(each.untyped_storage().nbytes() for each in given if runtime.is_ordinary(each))
 
@@ -48,7 +48,7 @@ def _weak(values: Iterable[Any]) -> list[weakref.ref[Tensor]]:
 
 
 class _Waiting:
-    """A call between its passes."""
+    """A compiled call between its passes. It hooks autograd's node, and is the call's `Saved`."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class _Waiting:
         return self._node() is not None
 
     def send(self) -> bool:
-        """Weights, masks and the call's own results stay, since others hold them anyway."""
+        """Offload saved tensors. Weights, masks and results stay, since others hold them anyway."""
         if not (self._host and (node := self._node())):
             return False
         shipment = self._shipment = Shipment(self._host)

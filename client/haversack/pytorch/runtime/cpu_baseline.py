@@ -30,6 +30,8 @@ _RECENT_COUNTS = 4
 
 
 class CpuBaseline:
+    """Estimates the bytes in use from the C heap, and counts tensors when that is in doubt."""
+
     def __init__(self) -> None:
         self._doubts = _DOUBTS_A_COMPILATION
         self._counts: deque[int] = deque(maxlen=_RECENT_COUNTS)
@@ -37,7 +39,7 @@ class CpuBaseline:
         self._due = -math.inf
 
     def doubt(self) -> None:
-        """The next estimates are to be counts."""
+        """Count tensors for the next estimates, since a compilation is about to grow the heap."""
         self._doubts = _DOUBTS_A_COMPILATION
 
     @contextmanager

@@ -24,6 +24,8 @@ _RESERVE = 0.1
 
 
 class CpuMeter:
+    """The controller's `Meter` on a CPU, which adds up the profiler's allocation events."""
+
     overhead = 15
     allocator = None
     tries_algorithms = False
@@ -44,7 +46,7 @@ class CpuMeter:
 
     @property
     def live_bytes(self) -> int:
-        """Without what autograd has saved, and as slow as an inventory."""
+        """The bytes in use, which may miss saved tensors. This is as slow as an inventory."""
         return self.inventory().live_bytes
 
     def live_tensors(self) -> LiveTensors:
@@ -76,15 +78,15 @@ class CpuMeter:
         return [] if self._has_gap or self._is_profiling else self._readings
 
     def after_backward(self, phase: Phase) -> None:
-        """An optimizer's hook resumes it. Without one, nothing might ever stop the profiler."""
+        """Pause once settled, since a job with no optimizer might never stop the profiler."""
         if phase is Phase.SETTLED:
             self.pause()
 
     def after_optimizer(self) -> None:
-        """The controller stops the meter then."""
+        """Nothing to do, since the controller stops the meter at the end of a step."""
 
     def pause(self) -> None:
-        """What is allocated until `resume` is taken to be freed again by then."""
+        """Stop the profiler. What is allocated until `resume` is taken to be freed by then."""
         if self._is_profiling and not runtime.is_in_backward():
             self._is_profiling = False
             for change in profiler.stop():

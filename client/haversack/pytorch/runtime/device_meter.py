@@ -22,7 +22,7 @@ _RESERVE, _MOST_RESERVED_SHARE = 1 << 30, 1 / 8
 
 
 class DeviceMeter:
-    """It is the controller's `Allocator` too."""
+    """The controller's `Meter` and `Allocator` on an accelerator, from PyTorch's memory stats."""
 
     def __init__(self, device: torch.device, undo: ExitStack) -> None:
         self._device = device
@@ -50,7 +50,7 @@ class DeviceMeter:
 
     @property
     def peak_bytes(self) -> int:
-        """Since the latest mark. By the time that an error is seen, much may have been freed."""
+        """The peak since the latest mark. When an error is seen, much may have been freed."""
         self._take()
         return self._peak
 
@@ -96,7 +96,7 @@ class DeviceMeter:
         self._settings.allow_splitting(True)
 
     def pause(self) -> None:
-        """Measuring costs nothing between marks."""
+        """Nothing to pause, since measuring costs nothing between marks."""
 
     def resume(self) -> None: ...
 
@@ -105,7 +105,7 @@ class DeviceMeter:
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
-        """The blocks that are cached would not suit the new plan."""
+        """Leave a compilation unmeasured, then empty the cache, which suits only the old plan."""
         with self.apart():
             yield
             self.release()

@@ -13,7 +13,7 @@ _NOTED = "haversack_is_noted"
 
 
 def add_note(error: BaseException, note: Callable[[], str]) -> None:
-    """Once, to PyTorch's out-of-memory error. It joins the message, which is what gets logged."""
+    """Add a note to an out-of-memory error, once. It joins the message, which is what is logged."""
     if isinstance(error, torch.OutOfMemoryError) and _NOTED not in vars(error):
         vars(error)[_NOTED] = True
         error.args = (f"{error}\n\n{note()}",)
@@ -21,7 +21,7 @@ def add_note(error: BaseException, note: Callable[[], str]) -> None:
 
 @contextmanager
 def before_traceback(tell: Callable[[BaseException], None]) -> Iterator[None]:
-    """An error in uncompiled code passes none of Haversack's frames, until it ends the job."""
+    """Call `tell` on an uncaught error. One in uncompiled code passes no frame of Haversack's."""
     earlier = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:

@@ -16,7 +16,7 @@ from haversack.step.profile import GraphProfile
 
 
 class Host(Protocol):
-    """The job."""
+    """What these calls need from the `Job`."""
 
     @property
     def compiler(self) -> GraphCompiler: ...
@@ -25,13 +25,13 @@ class Host(Protocol):
     def params(self) -> Params: ...
 
     def room_without_backward(self, device: torch.device) -> int:
-        """0 if such a call is not planned here and now."""
+        """The bytes that a call with no backward pass may take. 0 if it is not to be planned."""
 
     def forgiving(self) -> AbstractContextManager[None]: ...
 
 
 def adopt(job: Host, graph: Variants) -> Compiled:
-    """For a graph that is traced with gradients switched off."""
+    """Compile a graph that was traced with gradients off. Returns what Dynamo is to call."""
     room = 0
     with job.forgiving():
         room = job.room_without_backward(graph.source.device)
@@ -42,7 +42,10 @@ def adopt(job: Host, graph: Variants) -> Compiled:
 
 
 def planned(job: Host, graph: Variants, figures: GraphProfile | None, first: Compiled) -> Compiled:
-    """`first` is its first compilation, which has no `figures` if nothing in it can be cut."""
+    """Wrap the graph to pick a plan for each call.
+
+    `first` is its first compilation, which has no `figures` if nothing in the graph can be cut.
+    """
     if figures is None:
         graph.source.release()
         return first

@@ -45,12 +45,14 @@ from haversack_solver.step.problem import Allocation, StepProblem
 
 
 class Job:
+    """A training job under `memory`. Hooks into PyTorch, and passes events to a controller."""
+
     def __init__(self, settings: Settings, planner: Planner) -> None:
         self._settings, self._planner = settings, planner
         self._controller: Controller[Planned] | None = None
-        """From the first graph that has a plan, which also shows the device and the thread."""
+        """Set at the first planned graph or block, which also shows the device and the thread."""
         self._idle: Controller[Planned] | None = None
-        """Until then it knows the limit, for graphs that have no backward pass."""
+        """Stands in until then, to give the limit to graphs that have no backward pass."""
         self._meter: CpuMeter | DeviceMeter = CpuMeter()
         self._device, self._thread, self._process = torch.device("cpu"), 0, os.getpid()
         self._weights, self._cuda_graphs = WeightWatch(), CudaGraphs()
@@ -97,7 +99,7 @@ class Job:
                 own_host.release()
 
     def leave_fork(self) -> None:
-        """In a child, such as a data loader's worker, which would record events for ever."""
+        """Stop measuring in a forked child, such as a loader's worker, or it records for ever."""
         self._meter.pause()
         self._thread = 0
 
@@ -161,6 +163,7 @@ class Job:
                 self._cuda_graphs.install(self._lasting)
 
     def _adopt(self, source: DynamoGraph) -> Compiled:
+        """Compile a graph from Dynamo with its first plan. Returns what Dynamo is to call."""
         graph, request = Variants(source), None
         if not source.has_grad_mode:
             return forward_calls.adopt(self, graph)
@@ -169,7 +172,7 @@ class Job:
                 self._leave_cpu_for(source.device)
                 controller = self._controller or self._new_controller(source.device)
                 self._weights.note(live := self._meter.live_tensors())
-                # Inside a block, it is the block that is checkpointed or not.
+                # A graph inside a block gets PyTorch's own plan: the block is what is checkpointed.
                 request = (
                     AMPLE if is_in_block() else controller.first_request(graph, live.inventory)
                 )
@@ -227,6 +230,7 @@ class Job:
         return meter
 
     def _follows_call(self) -> bool:
+        """Whether a call that is made now belongs to the microbatch, and so gets a plan."""
         # A checkpoint around the graph runs it again, and expects the same to be saved.
         if runtime.has_saved_tensor_hooks() or is_in_block():
             return False
@@ -239,6 +243,7 @@ class Job:
     def _run(
         self, controller: Controller[Planned], graph: Variants, args: Any, first: Compiled
     ) -> Any:
+        """Run one call with its plan, and once more with a leaner one if memory runs out."""
         sizes, call, meter = graph.source.sizes(args), None, self._meter.allocator
         with self.forgiving():
             self._calls_in_backward |= (is_in_backward := runtime.is_in_backward())
@@ -267,7 +272,7 @@ class Job:
         return calls.run(graph, tracker, second, args, own_host)
 
     def _before_backward(self) -> None:
-        """A CPU's meter cannot start inside the pass, where this job may begin a microbatch."""
+        """Start a CPU's meter now if a microbatch may begin in `backward()`: it cannot there."""
         controller = self._active() if self._calls_in_backward else None
         if controller and controller.is_idle and self._meter.allocator is None:
             with self.forgiving():
@@ -293,7 +298,10 @@ class Job:
                 self._announce()
 
     def _active(self) -> Controller[Planned] | None:
-        """With an optimizer for each weight, a step is taken inside the backward pass."""
+        """The controller, if it is to hear of an event on this thread now.
+
+        Not inside a backward pass, where a job with an optimizer for each weight takes its steps.
+        """
         if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
             return None
         controller = self._controller
@@ -314,6 +322,7 @@ class Job:
 
     @contextmanager
     def forgiving(self) -> Iterator[None]:
+        """Turn a fault of Haversack's into a warning, and stop enforcing the limit."""
         try:
             yield
         except Exception as error:  # A job of a kind that was not foreseen must not stop.
@@ -334,13 +343,13 @@ class Job:
         self._give_way()
 
     def _give_way(self) -> None:
-        """A thread has one profiler, and the script is about to start its own."""
+        """Pause the meter: a thread has one profiler, and the script may start its own."""
         if self._controller and threading.get_ident() == self._thread:
             self._meter.pause()
 
 
 def _is_main(device: torch.device) -> bool:
-    """A job on a GPU may also run a small model on the CPU."""
+    """Whether the job trains on this device. One on a GPU may also run a small model on the CPU."""
     return device.type != "meta" and (device.type != "cpu" or not _uses_gpu())
 
 

@@ -19,6 +19,8 @@ from haversack.step.interfaces import Inventory
 
 @dataclass(frozen=True)
 class LiveTensors:
+    """One count of the tensors on a device, with what it found of weights and optimizers."""
+
     inventory: Inventory
     """Live are the tensors that Python can reach, their gradients and graphs, and DDP's buckets."""
     has_optimizer: bool

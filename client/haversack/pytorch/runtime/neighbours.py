@@ -20,6 +20,8 @@ import torch
 
 
 class Neighbours:
+    """This job's claim on a device, and its share given the claims of other jobs."""
+
     def __init__(self, device: torch.device, undo: ExitStack) -> None:
         module: Any = torch.get_device_module(device)
         self._file: Path | None = None
@@ -37,7 +39,7 @@ class Neighbours:
             self.claim(None)
 
     def claim(self, size: int | None) -> None:
-        """None asks for all that it can get."""
+        """Tell the other jobs how many bytes are enough for this one. None asks for all."""
         if self._file and (text := json.dumps(size)) != self._claimed:
             self._claimed = text
             with contextlib.suppress(OSError):
@@ -45,7 +47,7 @@ class Neighbours:
                 partial.replace(self._file)
 
     def share_of(self, total: int) -> int:
-        """An equal part of the device, and what others need less of."""
+        """This job's bytes: an equal part of the device, plus what others leave of their parts."""
         claims = []
         for file in self._file.parent.glob("*.json") if self._file else ():
             with contextlib.suppress(OSError, TypeError, ValueError):

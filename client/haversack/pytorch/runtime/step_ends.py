@@ -11,7 +11,7 @@ from haversack.pytorch.runtime.live_tensors import LiveTensors
 
 
 class WeightWatch:
-    """For an optimizer that is compiled, or the job's own."""
+    """Watches the weights' version counters, for an optimizer that is compiled or hand-written."""
 
     def __init__(self) -> None:
         self._has_optimizer = False
@@ -22,6 +22,6 @@ class WeightWatch:
         self._has_optimizer, self._weights = live.has_optimizer, self._weights or live.trained
 
     def has_stepped(self) -> bool:
-        """Since it was last asked. Without an optimizer, each microbatch counts as a step."""
+        """Whether weights changed since the last call. With no optimizer, each microbatch steps."""
         before, self._versions = self._versions, [runtime.version_of(w()) for w in self._weights]
         return bool(before) and (before != self._versions or not self._has_optimizer)

@@ -19,6 +19,8 @@ from haversack_solver.errors import Error
 
 
 class ProfileFiles:
+    """The controller's `Store`, as one JSON file for each script, command line and rank."""
+
     def __init__(self, settings: Settings, overhead: int) -> None:
         self._file, self._recordings = _file_for(settings, overhead), settings.record
         self._notices = Notices(raises=False)

@@ -32,7 +32,10 @@ class Planned(Graph, Protocol):
 
 
 class Variants:
-    """Dynamo holds it, through the function that it calls, and so it is freed with its frame."""
+    """One graph from Dynamo, with its compiled code for each request.
+
+    Only the function that Dynamo calls holds it, so it is freed with Dynamo's code for the frame.
+    """
 
     def __init__(self, source: DynamoGraph) -> None:
         self.source, self.key, self.weights = source, source.key, source.weights
@@ -75,7 +78,7 @@ class Variants:
         return GraphProfile(pending.name, figures["gradient_bytes"], options, *counts)
 
     def usable(self, request: CompileRequest, sizes: tuple[int, ...]) -> CompileRequest:
-        """The first is the one that Dynamo's guards cover."""
+        """The request if its code is valid for these sizes, else the first, which Dynamo guards."""
         return request if self.is_valid[request](sizes) else next(iter(self.is_valid))
 
     def allow_retaining(self, node: Any) -> None:
@@ -92,8 +95,10 @@ class Variants:
 
 
 class GraphCompiler:
+    """The controller's `Compiler`, which leaves the work to each graph or block."""
+
     def __init__(self, captures: Captures, apart: Apart) -> None:
-        """Each compilation runs in `apart`."""
+        """Each compilation runs in the context `apart`, so that it is not measured as the step."""
         self.captures, self._apart = captures, apart
 
     def compile(self, graph: Planned, request: CompileRequest) -> GraphProfile | None:

@@ -15,6 +15,8 @@ _ATTENTION_KERNELS = "flash", "mem_efficient", "math", "cudnn"
 
 
 class Ambient:
+    """A snapshot of the generators, autocast, attention kernels and default device before a run."""
+
     def __init__(self, device: torch.device, generators: Sequence[Any] = ()) -> None:
         """`generators` are the block's own."""
         defaults: list[Any] = [torch.default_generator, random, np.random]
@@ -29,11 +31,11 @@ class Ambient:
         self._kernels, self._default_device = _attention_kernels(), torch.get_default_device()
 
     def forget_unused(self) -> None:
-        """After the first run. Another thread, such as a loader's, may be drawing from those."""
+        """Forget generators that the first run left alone. A loader's thread may draw from them."""
         self._states = [(g, state) for g, state in self._states if not _is_at(g, state)]
 
     def go_back(self) -> None:
-        """The generators, for good."""
+        """Rewind the generators to the snapshot, and leave them there."""
         for generator, state in self._states:
             _set_state(generator, state)
 

@@ -24,7 +24,7 @@ _MOST_DEPTH = 6
 
 
 def tensors_in(value: Any, depth: int = 3) -> list[Tensor]:
-    """Those that are given or returned directly, or in a tuple, list or dict."""
+    """The tensors in `value`: itself, or those in its tuples, lists and dicts."""
     if isinstance(value, Tensor):
         return [value]
     if not depth or not isinstance(value, tuple | list | dict) or _is_data(value):
@@ -34,7 +34,7 @@ def tensors_in(value: Any, depth: int = 3) -> list[Tensor]:
 
 
 def copied(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """What was one object before still is: attention may ask whether `query is key`."""
+    """Copy `value`, with `change` on each tensor. Identity is kept, as for `query is key`."""
     return _copied(change, {}, _MOST_DEPTH, value)
 
 
@@ -55,7 +55,7 @@ def without_history(tensor: Tensor) -> Tensor:
 
 
 def private_copy(tensor: Tensor) -> Tensor:
-    """One that is expanded, as a mask often is, stays so."""
+    """Clone a tensor. An expanded one, as a mask often is, stays expanded to save memory."""
     values = tensor.detach()
     if runtime.is_ordinary(tensor):
         lone = tuple(slice(None if stride else 1) for stride in values.stride())
@@ -68,7 +68,7 @@ def private_copy(tensor: Tensor) -> Tensor:
 def _copied(
     change: Callable[[Tensor], Tensor], copies: dict[int, Any], depth: int, old: Any
 ) -> Any:
-    """No closure, which would refer to itself and hold the tensors until a garbage collection."""
+    """The recursion of `copied`. A closure would refer to itself, and keep tensors in a cycle."""
     if id(old) not in copies:
         copies[id(old)] = old  # For a member that leads back to it.
         if isinstance(old, Tensor):
@@ -99,6 +99,6 @@ def _rebuilt(old: Any, of: Callable[[Any], Any]) -> Any:
 
 
 def _is_data(container: Any) -> bool:
-    """Long and not of tensors, like a vocabulary."""
+    """Whether the container is long and not of tensors, like a vocabulary."""
     members = container.values() if isinstance(container, dict) else container
     return len(container) > MOST_MEMBERS and not isinstance(next(iter(members)), Tensor)

@@ -16,6 +16,8 @@ from haversack.step.running import RunningCall
 
 
 class Call(NamedTuple):
+    """A call of a block, or of a function that the script checkpoints, with its arguments."""
+
     site: Site
     module: nn.Module | None
     function: Callable[..., Any]
@@ -24,7 +26,7 @@ class Call(NamedTuple):
 
 
 class Checkpointing:
-    """Made before the call, which is `rerun.first_run`."""
+    """One checkpointed call. Make this first, then call `rerun.first_run`, and then `finish`."""
 
     def __init__(self, call: Call, graph: BlockGraph) -> None:
         site = call.site
@@ -39,7 +41,10 @@ class Checkpointing:
             self._vetting = Vetting(self.rerun) if self._is_first else None
 
     def finish(self, planned: RunningCall, main: Tensor, results: Any) -> bool:
-        """Returns whether the block's figures have changed. `main` is its main input."""
+        """Vet the block, and free what it saved. Returns whether its figures have changed.
+
+        `main` is the call's main input.
+        """
         call, site, figures = self._call, self._call.site, self._graph.figures
         site.vetted.add(self._graph)
         if self._before and self._before.has_changed_a_tensor():

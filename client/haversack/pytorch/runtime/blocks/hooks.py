@@ -1,4 +1,4 @@
-"""The forward hooks inside a block. Its own run outside the checkpoint, and so only once.
+"""The forward hooks of a block's submodules. The block's own run once, outside the checkpoint.
 
 Hooks that only look on are left out of the second run. If any has a bearing on the results, all of
 them run again, and what they change is undone as for the block itself.
@@ -17,11 +17,13 @@ from haversack.pytorch.compat import modules, runtime
 from haversack.pytorch.runtime.blocks.arguments import tensors_in
 from haversack.pytorch.runtime.blocks.state import State
 
-# Their hooks move weights about, by what they know of the pass that is running.
+# These packages' hooks move weights about, by what they know of the pass that is running.
 _SHARDING_PACKAGES = "torch.distributed", "deepspeed", "fairscale"
 
 
 class Hooks:
+    """Watches a block's inner hooks in its first run, to decide whether they join the second."""
+
     def __init__(self, inner: Sequence[nn.Module], state: State) -> None:
         owners: list[nn.Module | None] = [None, *inner]
         self._tables = [table for owner in owners for table in modules.hook_tables(owner)]
@@ -50,7 +52,7 @@ class Hooks:
 
     @contextmanager
     def in_second_run(self) -> Iterator[None]:
-        """The script may have added or removed hooks since."""
+        """Use the first run's hooks, or none, whatever the script has added or removed since."""
         now = [(table, dict(table)) for table in self._tables]
         for table in filter(None, self._tables):
             table.clear()

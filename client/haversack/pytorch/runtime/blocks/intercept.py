@@ -22,6 +22,8 @@ from haversack.pytorch.runtime.blocks import structure
 
 
 class Listener(Protocol):
+    """What receives the diverted calls of blocks, whole models and `checkpoint`."""
+
     compiles_models: bool
 
     def call_block(self, module: nn.Module, entry: Entry, args: Any, kwargs: Any) -> Any: ...
@@ -29,7 +31,7 @@ class Listener(Protocol):
     def call_model(self, module: nn.Module, entry: Entry, args: Any, kwargs: Any) -> Any: ...
 
     def logits_made(self, logits: int) -> None:
-        """Uncompiled code has computed so many, for the first time."""
+        """An uncompiled head has computed this many logits, in its first call."""
 
     def call_checkpoint(self, function: Any, args: Any, kwargs: Any) -> Any: ...
 
@@ -42,17 +44,19 @@ class Listener(Protocol):
 
 @dataclass(eq=False)
 class Entry:
+    """A module whose calls are diverted: a block, a whole model to compile, or an output head."""
+
     name: str
     stack: int
-    """Blocks with the same one are traced by the same code."""
+    """The id of the block's container. Dynamo traces the blocks of one stack with the same code."""
     diversion: modules.Call
     is_model: bool = False
     is_flat: bool = False
     is_head: bool = False
     is_used: bool = False
-    """Whether it has been followed, and so stays diverted whatever Dynamo does."""
+    """Whether a call of the module was followed, so that it stays diverted whatever Dynamo does."""
     is_retired: bool = False
-    """Whether it is no longer diverted, mostly because Dynamo traces it."""
+    """Whether the module is no longer diverted, mostly because Dynamo traces it."""
 
 
 _listeners: list[Listener | None] = []
@@ -80,7 +84,7 @@ def install(listener: Listener | None) -> Iterator[None]:
 
 
 def note_traced(inputs: Sequence[Any]) -> None:
-    """Dynamo has made a graph that takes these."""
+    """Stop diverting the unused stacks whose weights are among the inputs of a Dynamo graph."""
     given = set(map(id, inputs))
     unused = [(module, entry) for module, entry in _entries.items() if not entry.is_used]
     stacks = {e.stack for m, e in unused if not given.isdisjoint(map(id, m.parameters()))}
@@ -89,7 +93,7 @@ def note_traced(inputs: Sequence[Any]) -> None:
 
 
 def forget_tracing(model: nn.Module) -> None:
-    """It runs uncompiled from now on."""
+    """Divert the model's blocks again, since it runs uncompiled from now on."""
     for module in model.modules():
         if (entry := _entries.get(module)) is not None:
             entry.is_retired = entry.is_model

@@ -16,16 +16,18 @@ _OPTIONS = {*_PLAIN, "use_reentrant", "determinism_check", "early_stop"}
 
 
 class Checkpointed(NamedTuple):
+    """The function and arguments of a script's `checkpoint` call, without that call's options."""
+
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     module: nn.Module | None
-    """The one that it most likely runs."""
+    """The module that the function most likely runs."""
     name: str
 
 
 def read(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Checkpointed | None:
-    """None if calling the function itself could give other gradients."""
+    """Unpack a `checkpoint` call. None if calling its function directly could change gradients."""
     own = {name: value for name, value in kwargs.items() if name not in _OPTIONS}
     if any(kwargs.get(name, value) is not value for name, value in _PLAIN.items()):
         return None

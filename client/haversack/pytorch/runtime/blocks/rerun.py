@@ -29,6 +29,8 @@ from haversack_solver.errors import Error
 
 
 class _Nesting(threading.local):
+    """How many blocks the current thread is inside."""
+
     depth = 0
 
 
@@ -50,10 +52,10 @@ def in_block() -> Iterator[None]:
 
 
 class Freed(NamedTuple):
-    """What letting go has gained."""
+    """The memory that a checkpoint has freed by dropping saved tensors."""
 
     storages: tuple[int, ...]
-    """The bytes of each, in the order in which they were saved."""
+    """The bytes of each freed storage, in the order in which they were saved."""
     places: tuple[float, ...]
     """The share of the saved tensors that must be let go of to free each."""
     copied: frozenset[int]
@@ -61,7 +63,7 @@ class Freed(NamedTuple):
 
 
 class _Slot:
-    """Autograd holds it in the place of a saved tensor."""
+    """What autograd holds in the place of a saved tensor, so that the tensor can be dropped."""
 
     __slots__ = ("__weakref__", "tensor", "version")
 
@@ -78,9 +80,11 @@ class _Enough(Exception):
 
 
 class Rerun:
-    """`given` are the call's `args` and `kwargs`, and `own` the block's modules, with itself first.
-    Without any, it is the script's own checkpoint, whose side effects are repeated just as they are
-    without Haversack.
+    """The checkpoint of one call, built on saved-tensor hooks.
+
+    `given` are the call's `args` and `kwargs`, and `own` the block's modules, with itself first.
+    With no modules, this is the script's own checkpoint, whose side effects are repeated just as
+    they are without Haversack.
     """
 
     def __init__(
@@ -105,7 +109,7 @@ class Rerun:
         self._watched = [(t, runtime.version_of(t)) for t in (*self.state.tensors, *tensors)]
         """What the second run reads, each with its version."""
         self._saved_anyway: set[int] = set()
-        """The ids of those that the block as written saves, and so must not change."""
+        """The ids of the watched tensors that the block as written saves, which must not change."""
         self._offloaded: Offloaded | None = None
 
     def first_run(self, args: Any, kwargs: Any) -> Any:
@@ -119,22 +123,22 @@ class Rerun:
         return results
 
     def changed(self) -> list[Tensor]:
-        """Of its arguments, weights and large buffers, those that were changed in place."""
+        """The block's arguments, weights and large buffers that were changed in place."""
         return [t for t, version in self._watched if runtime.version_of(t) != version]
 
     def trial_run(self) -> tuple[Any, bool]:
-        """Its results, and whether it would have saved the same. It keeps nothing."""
+        """Run again, and keep nothing. Returns the results, and whether the same would be saved."""
         layouts: list[object] = []
         with saved_tensors_hooks(lambda tensor: layouts.append(_layout(tensor)), _not_kept):
             return self._context.copy().run(self._run_again), layouts == self._layouts
 
     def keep(self) -> None:
-        """It holds what it has saved, as if it had run as written."""
+        """Give up the checkpoint, and hold the saved tensors as if the block had run as written."""
         self._watched, self._arguments, self._offloaded = [], None, None
         del self.state, self.hooks
 
     def let_go(self, share: float, args: Any, kwargs: Any, results: Any) -> Freed:
-        """Of that share of the saved tensors, from the first."""
+        """Drop the first `share` of the saved tensors, and return what that has freed."""
         saved = {
             id(storage): (weakref.ref(storage), storage.nbytes(), number / len(self._slots))
             for number, reference in enumerate(self._slots, 1)
@@ -162,7 +166,7 @@ class Rerun:
         return Freed(*freed, self._copy_inputs(given))
 
     def offload(self, place: int, shipment: Shipment) -> None:
-        """Its input at this place among its tensors waits on the host until the second run."""
+        """Move the call's input tensor at this position to the host, until the second run."""
         kept = arguments.tensors_in(self._arguments)[place : place + 1]
         if kept and not self._offloaded and (offloaded := shipment.send(old := kept[0])):
             self._offloaded, new = offloaded, offloaded.stand_in
@@ -171,14 +175,20 @@ class Rerun:
             self._saved_anyway = {id(new) if key == id(old) else key for key in self._saved_anyway}
 
     def before_change(self, weights: set[int]) -> None:
-        """An optimizer is about to step. Under autocast, a backward pass may still follow."""
+        """Recompute now if an optimizer is about to change weights that the second run reads.
+
+        Under autocast the block saves only their casts, so a backward pass may still follow.
+        """
         touched = {id(tensor) for tensor, _ in self._watched} & weights
         if touched and touched.isdisjoint(self._saved_anyway):
             self._restore()
             self.keep()
 
     def check(self) -> None:
-        """As its backward pass begins, during which an optimizer may step the weights."""
+        """Raise or warn if a tensor that the second run reads has changed.
+
+        This runs once, as the call's backward pass begins, since an optimizer may step during it.
+        """
         was_checked, self._is_checked = self._is_checked, True
         for tensor in () if was_checked else self.changed():
             if id(tensor) in self._saved_anyway:
@@ -190,7 +200,7 @@ class Rerun:
             self._on_trouble("a tensor that it reads changes before its backward pass")
 
     def _copy_inputs(self, given: list[Tensor]) -> frozenset[int]:
-        """The script is free to change an input that the block as written does not save."""
+        """Copy the inputs that the block as written does not save: the script may change them."""
         copies: dict[int, Tensor] = {}
         originals = set()
         pairs = zip(given, arguments.tensors_in(self._arguments), strict=False)

@@ -30,7 +30,7 @@ from haversack.step.tracker import Tracker
 
 
 class Host(Protocol):
-    """The job."""
+    """What blocks need from the `Job`."""
 
     def forgiving(self) -> AbstractContextManager[None]: ...
 
@@ -41,7 +41,7 @@ class Host(Protocol):
     def block_begins(
         self, graph: BlockGraph, dims: tuple[int, ...]
     ) -> tuple[Tracker, RunningCall] | None:
-        """None if the call is not to be followed."""
+        """The call's tracker and plan, or None if the call is not to be followed."""
 
     def block_measured(self, graph: BlockGraph, call: RunningCall) -> None: ...
 
@@ -50,6 +50,8 @@ class Host(Protocol):
 
 
 class Blocks:
+    """A job's `intercept.Listener`: runs each block as written or checkpointed, by its plan."""
+
     def __init__(self, host: Host, settings: Settings) -> None:
         self._host, self._keeps_checkpoints = host, settings.keep_checkpoints
         self.forgiving, self.compiles_models = host.forgiving, settings.compile
@@ -109,7 +111,7 @@ class Blocks:
                 rerun.before_change(weights)
 
     def _site(self, owner: Any, name: str, module: nn.Module | None, is_scripts: bool) -> Site:
-        """It is forgotten with its `owner`."""
+        """The site of this name, which is made at first use and forgotten with its `owner`."""
         if name not in (own := self._sites.setdefault(owner, {})):
             own[name] = Site(name, module, is_scripts)
         return own[name]
@@ -131,7 +133,7 @@ class Blocks:
                 results, rerun = self._checkpointed(call, graph, planned, inputs[0])
             else:
                 results = call.function(*call.args, **call.kwargs)
-                if not self._keeps_checkpoints:  # There is room for it, and so perhaps for more.
+                if not self._keeps_checkpoints:  # The block fits, so its checkpoints may go.
                     call.site.hand_over()
         if call.site.is_left_alone:
             self._host.block_left()
@@ -147,7 +149,7 @@ class Blocks:
     def _graph(
         self, call: Call, given: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> BlockGraph | None:
-        """None for a call that saves nothing, or that has yet to make its weights."""
+        """The call's graph. None if the call saves nothing, or has yet to make its lazy weights."""
         site, weights = call.site, call.site.weights()
         trained = sum(weight.requires_grad for weight in weights)
         if not inputs or not (trained or site.is_scripts or any(t.requires_grad for t in given)):
@@ -178,7 +180,7 @@ class Blocks:
 
 
 def _may_follow() -> bool:
-    """Not a call that something else is going to run again, or whose tensors it takes away."""
+    """Whether a call may get a plan. Not if something else will rerun it or take what it saves."""
     return not (
         is_in_block()
         or runtime.has_saved_tensor_hooks()

@@ -32,26 +32,26 @@ class BlockGraph:
         self.weights = sum(weight.numel() for weight in matrices)
         self._is_convolution = self._rank > 2 and any(w.dim() == self._rank for w in matrices)
         self.needs_measuring = self.needs_trial = True
-        """The first is of the block that is being called."""
+        """`needs_measuring` is set anew for each block that is called. One trial serves for all."""
 
     def size(self, sizes: tuple[int, ...]) -> Size:
         return Size(self.extent(sizes), sizes)
 
     def extent(self, dims: tuple[int, ...]) -> int:
-        """The bytes of its main input. The lengths of others count as further copies of that."""
+        """The bytes of the main input. Other inputs' lengths count as further copies of it."""
         own, others = dims[: self._rank], dims[self._rank :]
         per_length = math.prod(own) // math.prod(own[1:-1])
         return max(self._item_bytes * (math.prod(own) + per_length * sum(others)), 2)
 
     def compile(self, request: CompileRequest, apart: object) -> None:
-        """It has all its options from the start."""
+        """Nothing to compile, since a block has all its options from the start."""
 
     def usable(self, request: CompileRequest, sizes: tuple[int, ...]) -> CompileRequest:
         is_known = not self.needs_measuring and self.figures.explains(self.size(sizes))
         return request if is_known else CHECKPOINTED
 
     def sample(self, size: Size, freed: Freed, copied: int, input_bytes: int) -> Sample:
-        """Its cost is an estimate, which takes each weight to be multiplied with each row."""
+        """What a call has shown. Its cost is estimated as each weight multiplied with each row."""
         own = size.dims[: self._rank] or (1,)
         rows = math.prod(own) // own[1 if self._is_convolution else -1]
         flops, prices = max(2 * self.weights * rows, 1), Prices.on(self.device)
@@ -91,7 +91,10 @@ class Site:
     def graph(
         self, way: Hashable, inputs: Sequence[Tensor], known: dict[str, BlockGraph]
     ) -> BlockGraph:
-        """A U-Net has equal blocks at several resolutions, which their first shapes tell apart."""
+        """The graph for this way of calling the block.
+
+        A U-Net has equal blocks at several resolutions, which their first shapes tell apart.
+        """
         if way not in self._graphs:
             text = f"{self._structure}{way}{[tuple(each.shape) for each in inputs]}"
             key = hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -28,7 +28,7 @@ from haversack.pytorch.runtime.blocks import ambient
 
 # The steps from a module or a hook to a value, as in `self.config.limits["low"]`.
 _MOST_DEPTH = 5
-# Those to a global that `forward` names. What lies further away, the block may never touch.
+# The steps to a global that `forward` names. What lies further away, the block may never touch.
 _OWN_DEPTH = 2
 # A longer container is taken for the script's data. It is restored, and its members are not.
 MOST_MEMBERS = 256
@@ -42,7 +42,7 @@ _UNSET = object()
 
 
 class _Place(NamedTuple):
-    """Something that holds values."""
+    """A holder of values, such as a dict or a closure, with ways to read and write them."""
 
     owner: Any
     read: Callable[[Any], list[Any]]
@@ -50,6 +50,8 @@ class _Place(NamedTuple):
 
 
 class State:
+    """A snapshot of the Python values and small tensors that these modules and roots can reach."""
+
     def __init__(self, own: Sequence[nn.Module], roots: Iterable[Any] = ()) -> None:
         self._places: list[_Place] = []
         self._was: list[list[Any]] = []
@@ -61,7 +63,7 @@ class State:
         pending = [value for module in own for value in self._enter_module(module)]
         pending += [*roots, *{type(module) for module in own}]
         self.reads_an_iterator = False
-        """It could not be put back."""
+        """Whether the block can reach an iterator, whose position could not be put back."""
         for depth in range(_MOST_DEPTH):
             self.reads_an_iterator |= depth <= _OWN_DEPTH and any(
                 map(_is_iterator, {*map(type, pending)})
@@ -72,14 +74,14 @@ class State:
         self._keep(weights, _read_trained, _write_trained)
 
     def now(self) -> list[Any]:
-        """For `is_same`."""
+        """The current values of all places, to give to `is_same` later."""
         return [value for place in self._places for value in place.read(place.owner)]
 
     def is_same(self, earlier: list[Any]) -> bool:
         return _is_same(self.now(), earlier)
 
     def has_changed_a_tensor(self) -> bool:
-        """In place, or by putting another where it was. It waits for the device."""
+        """Whether a small tensor was changed in place or replaced. This syncs with the device."""
         pairs = (
             zip(was, place.read(place.owner), strict=False)
             for place, was in zip(self._places, self._was, strict=True)
@@ -107,7 +109,7 @@ class State:
             self._write(now)
 
     def go_back(self) -> None:
-        """For good."""
+        """Restore the snapshot, and leave it in place."""
         self._write(self._was)
         for tensor, copy in zip(self._small, self._copies, strict=True):
             tensor.data.copy_(copy)
@@ -127,7 +129,7 @@ class State:
         return [*modules.own_attributes(module), *filter(None, modules.tables(module))]
 
     def _enter(self, value: Any) -> Sequence[Any]:
-        """Returns what it holds."""
+        """Add a value to the snapshot. Returns the values that it holds, to be visited next."""
         if id(value) in self._seen:
             return ()
         self._seen.add(id(value))
@@ -206,7 +208,7 @@ def differences(one: Tensor, other: Tensor) -> Tensor:
 
 
 def any_of(masks: Iterable[Tensor]) -> bool:
-    """It waits once for each device."""
+    """Whether any mask has a true element, with only one sync for each device."""
     flags: dict[torch.device, Tensor] = {}
     for mask in masks:
         if mask.device not in flags:
@@ -236,7 +238,7 @@ def _is_scripts_import(value: Any) -> bool:
 
 
 def _function(member: Any) -> Any:
-    """Of a class, without its decorators."""
+    """The function behind a member of a class, without its decorators. None for other members."""
     is_code = isinstance(member, types.FunctionType | staticmethod | classmethod)
     return inspect.unwrap(member) if is_code else None
 

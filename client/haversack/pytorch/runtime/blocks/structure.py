@@ -26,6 +26,8 @@ _LEAST_FLAT_LAYERS = 4
 
 @dataclass(frozen=True)
 class Found:
+    """A block that was found in a model, named by its path."""
+
     name: str
     module: nn.Module
     owners: tuple[nn.Module, ...]
@@ -35,7 +37,7 @@ class Found:
 
 
 def all_blocks() -> list[Found]:
-    """Of every model that exists. A script may call its blocks and never the model itself."""
+    """The blocks of every live model. A script may call its blocks and never the model itself."""
     # Not isinstance, which would wake lazy proxies.
     found = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
     whole = [each for each in found if modules.is_plain(each)]
@@ -56,7 +58,7 @@ def heads_of(blocks: Sequence[Found]) -> list[nn.Linear]:
 
 
 def runs_of(flat: nn.Sequential) -> list[slice]:
-    """About as many as each has layers with weights, which keeps the least in all."""
+    """Cut n layers with weights into about sqrt(n) runs, since that keeps the least in all."""
     starts = [i for i, layer in enumerate(flat) if _matrices(layer)]
     cuts = [0, *starts[:: max(round(len(starts) ** 0.5), 1)][1:], len(flat)]
     return [slice(start, end) for start, end in itertools.pairwise(cuts)]
@@ -84,7 +86,7 @@ def _blocks(parent: nn.Module, path: str, owners: tuple[nn.Module, ...]) -> Iter
 
 
 def _members(parent: nn.Module) -> dict[str, nn.Module]:
-    """Its children that have weights, and do more than one plain layer does."""
+    """The children that have weights, and do more than one plain layer does."""
     children = {name: modules.unwrapped(child) for name, child in parent.named_children()}
     return {name: child for name, child in children.items() if _is_composite(child)}
 

@@ -15,12 +15,13 @@ from haversack.pytorch.runtime.blocks.rerun import Rerun
 from haversack.pytorch.runtime.blocks.state import any_of, differences
 
 CHANGES_TENSORS = "it changes an input, a weight or a large buffer in place"
-# Of a result's norm. Kernels that sum in no fixed order differ by less, even in 16 bits.
+# The share of a result's norm by which a second run may differ. Kernels that sum in no fixed order
+# differ by less, even in 16 bits.
 _MOST_DRIFT = 0.02
 
 
 class Vetting:
-    """Made before that call."""
+    """Looks for a reason not to checkpoint a block. Make it before the block's first call."""
 
     def __init__(self, rerun: Rerun) -> None:
         self._rerun, self._collectives = rerun, modules.collectives_so_far()
@@ -43,7 +44,7 @@ class Vetting:
         try:
             results, saves_the_same = self._rerun.trial_run()
         except torch.OutOfMemoryError:
-            return None  # Then it certainly cannot be kept.
+            return None  # With so little room, the block needs its checkpoint.
         except Exception as error:
             return f"a second run fails with {brief(error)}"
         second = tensors_in(results)
@@ -64,6 +65,6 @@ def _sums(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _can_sum(tensor: Tensor) -> bool:
-    """Not one of 8 bits, which would be widened first, nor one that FSDP has freed."""
+    """Whether to checksum a tensor. Not if 8 bits wide (a sum widens it) or freed by FSDP."""
     is_there = runtime.is_ordinary(tensor) and bool(runtime.storages_of(tensor, tensor.device))
     return is_there and tensor.is_floating_point() and tensor.element_size() > 1

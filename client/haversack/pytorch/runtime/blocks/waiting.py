@@ -17,7 +17,7 @@ from haversack.step.tracker import Tracker
 
 
 class Waiting:
-    """A call between its passes."""
+    """A block's call between its passes. It hooks autograd's nodes, and is the call's `Saved`."""
 
     def __init__(
         self, tracker: Tracker, call: RunningCall, before: Sequence[Any], nodes: Sequence[Any]
@@ -31,14 +31,14 @@ class Waiting:
         self._shipment: Shipment | None = None
 
     def allow_offloading(self, rerun: Rerun, place: int, shipment: Shipment) -> None:
-        """Of a checkpoint's main input, which is at this place among its tensors."""
+        """Let `send` offload the checkpoint's main input, which is at `place` among its tensors."""
         self._rerun, self._place, self._shipment = weakref.ref(rerun), place, shipment
 
     def is_held(self) -> bool:
         return self._hook() is not None
 
     def send(self) -> bool:
-        """What a block saves as it is written is spread over nodes that are not its own."""
+        """Offload a checkpoint's input. A block as written spreads its tensors over many nodes."""
         if self._shipment is not None and (rerun := self._rerun()):
             rerun.offload(self._place, self._shipment)
         return bool(self._shipment)
@@ -57,6 +57,8 @@ def nodes_of(tensors: Sequence[Tensor]) -> list[Any]:
 
 
 class _Hook:
+    """The pre-hooks on a block's results and input, between which its backward pass runs."""
+
     def __init__(self, tracker: Tracker, call: RunningCall, before: Sequence[Any]) -> None:
         self._tracker, self._call, self._before = tracker, call, before
         self._handles: list[Any] = []
