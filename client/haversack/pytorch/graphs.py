@@ -39,6 +39,8 @@ from haversack_solver.peak.plan import GraphPlan
 
 
 class Graphs:
+    """The hook's `Listener`: plans each graph that PyTorch compiles, and keeps the reports."""
+
     def __init__(
         self, settings: Settings, observers: Sequence[Callable[[GraphReport], None]]
     ) -> None:
@@ -56,7 +58,7 @@ class Graphs:
         if (settings.peak or settings.memory) and is_nested():
             return partition.default_cut  # The graph around it decides.
         if settings.memory and pending is None:
-            return partition.default_cut  # It does not come from Dynamo, so its calls are not seen.
+            return partition.default_cut  # Not from Dynamo, so the job never sees its calls.
         is_kept = (settings.peak or settings.memory) and not settings.record
         name, is_further_part = next_name()
         try:

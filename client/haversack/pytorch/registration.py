@@ -25,7 +25,7 @@ from haversack_solver.peak.plan import GraphPlan
 _lock = threading.Lock()
 _open: list[Registration] = []  # Oldest first. The last one plans.
 observers: list[Callable[[GraphReport], None]] = []
-"""Told of every registration's graphs. `haversack run` sums up a job from them."""
+"""Callbacks for the graphs of every registration. `haversack run` sums up a job from them."""
 
 
 def register(

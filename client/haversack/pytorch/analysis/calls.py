@@ -43,6 +43,8 @@ _LIBRARIES = (
 
 @dataclass(frozen=True)
 class Call:
+    """One call of an operator, from an FX node or from dispatch, with its arguments and result."""
+
     operator: Any
     args: Sequence[Any]
     kwargs: Mapping[str, Any]

@@ -16,6 +16,8 @@ from haversack_solver.peak.timeline import Timeline, hosts, simulate
 
 @dataclass(frozen=True)
 class Half:
+    """What the check measured in the forward or the backward half of a graph."""
+
     marks: Sequence[tuple[str | None, int]]
     """After each library call, and at the end: its node, and the most held since the last mark."""
     stored: Mapping[str, bool]
@@ -42,7 +44,7 @@ class CheckedMemory:
 
 
 def corrected(description: Description, plan: Timeline, checked: CheckedMemory) -> Description:
-    """One in which this plan holds what the schedule does, all through the step."""
+    """A description in which this plan holds what the check found, all through the step."""
     graph = _with_fusion_seen(description, plan.saved, checked)
     timeline = simulate(graph, plan.saved, plan.offloaded)
     highest = [0] * graph.operations

@@ -59,6 +59,8 @@ class Description:
 
 @dataclass(frozen=True)
 class Backend:
+    """What the back end will do that changes memory: fuse kernels, or convert to channels-last."""
+
     fuses: bool = False
     channels_last: bool = False
 

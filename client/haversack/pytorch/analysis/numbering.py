@@ -20,6 +20,8 @@ from haversack.pytorch.compat.partition import Joint
 
 
 class Numbering:
+    """A joint graph's operations and storages in numbered order, with what each operation reads."""
+
     def __init__(
         self, joint: Joint, early: Collection[fx.Node], copied: Collection[fx.Node]
     ) -> None:

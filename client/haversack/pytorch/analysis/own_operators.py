@@ -12,6 +12,8 @@ FORWARD_FLOPS = "haversack_forward_flops"
 
 
 class Estimate(NamedTuple):
+    """The time and the scratch memory of one call of a rewrite's own operator."""
+
     cost: int
     """In picoseconds."""
     scratch_bytes: int

@@ -26,6 +26,8 @@ _SIDE, _SMALL_SIDE = 1024, 64
 
 
 class _Layout(NamedTuple):
+    """A tensor's shape, strides and dtype: a cache key, from which a stand-in can be made."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype

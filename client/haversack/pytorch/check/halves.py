@@ -79,7 +79,7 @@ def check_forward(module: fx.GraphModule, trial: Trial, device: torch.device) ->
 
 
 def _like(value: Any) -> Any:
-    """With the sizes of this call."""
+    """An empty tensor like the example, or a plain integer, with this call's concrete sizes."""
     if isinstance(value, Tensor):
         shape, strides = nodes.hints(value.shape), nodes.hints(value.stride())
         return torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)

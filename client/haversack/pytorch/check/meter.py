@@ -17,6 +17,8 @@ from haversack.pytorch.compat.programs import Program
 
 
 class Meter(runtime.DispatchMode):
+    """A dispatch mode that counts live storages and scratch memory while a program runs."""
+
     supports_higher_order_operators = True
 
     def __init__(self, device: torch.device, inputs: Iterable[Any]) -> None:
@@ -41,7 +43,7 @@ class Meter(runtime.DispatchMode):
         return results, Half([*self._marks, (None, self._highest)], program.stored)
 
     def ignore(self, values: Iterable[Any]) -> None:
-        """They must outlive the meter's use."""
+        """Count these tensors as 0 bytes. They must outlive the meter's use, as ids are reused."""
         self._sizes |= {id(each.untyped_storage()): 0 for each in nodes.tensors_in(list(values))}
 
     def count(self, values: Any) -> None:

@@ -9,6 +9,7 @@ programs          a half as something that can run on fake tensors
 bodies            the body of a loop over chunks, compiled apart from its graph
 inductor          keeps inductor to the planned order
 nodes             what a node computes, and how large it is
+modules           how an `nn.Module` is called, and its private attributes
 runtime           autograd's state, fake tensors and storages
 storageless_grad  a gradient of zeros that takes no memory
 profiler          the CPU allocator's events

@@ -41,9 +41,9 @@ def install(
     adopt: Callable[[DynamoGraph], Compiled] | None,
     before: Callable[[torch.device, Sequence[Any]], None] = lambda *_: None,
 ) -> AbstractContextManager[None]:
-    """`adopt` returns what Dynamo is to call for a graph. `before` hears of it first.
+    """Route Dynamo's graphs to `adopt`, which returns what Dynamo is to call for each.
 
-    None puts PyTorch's own way back.
+    `before` hears of each graph first. An `adopt` of None puts PyTorch's own way back.
     """
     stock: Callable[..., Compiled] = patches.CALL_BACKEND.stock
 
@@ -58,11 +58,13 @@ def install(
 
 
 def is_tracing() -> bool:
-    """DDP calls each bucket on fake tensors, while it compiles the next."""
+    """Whether Dynamo is compiling. DDP then calls each bucket's code on fake tensors."""
     return TracingContext.try_get() is not None
 
 
 class DynamoGraph:
+    """A graph that Dynamo has traced, with all that its back end needs to compile it again."""
+
     def __init__(
         self, backend: Callable[..., Any], module: fx.GraphModule, inputs: list[Any]
     ) -> None:
@@ -94,18 +96,21 @@ class DynamoGraph:
         self.extent = functools.lru_cache(maxsize=4096)(self._extent_at)
         layouts = [(t.shape, t.dtype, t.requires_grad) for t in nodes.tensors_in(given)]
         self.key = hashlib.sha256(f"{module.code}{layouts}".encode()).hexdigest()[:16]
-        """The same in every run of the job."""
+        """Names the graph by its code and inputs, so it is the same in every run of the job."""
 
     def sizes(self, arguments: Sequence[Any]) -> tuple[int, ...]:
-        """The values of its symbols in one call."""
+        """The values of the graph's symbolic sizes in one call."""
         return tuple(arguments[position] for position in self._positions)
 
     def dims(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
-        """Those of them that its tensors grow with."""
+        """The values among `sizes` that the graph's tensors grow with."""
         return tuple(max(sizes[place], 1) for place in self._dims.values())
 
     def compile(self, pending: PendingCompile | None) -> tuple[Compiled, Callable[..., bool]]:
-        """With a test of the sizes that the code is valid for. Only a `pending` is planned."""
+        """Run the back end. Returns the code, and a test of the sizes that it is valid for.
+
+        Without `pending`, the graph is not planned.
+        """
         tag, sizes = (repr(pending.request), pending.request.sizes) if pending else ("", ())
         if pending:
             tag += ", logits held" * pending.job_holds_logits + ", retained" * pending.is_retained
@@ -156,7 +161,7 @@ class DynamoGraph:
         self._inputs = list(map(fake, self._inputs))
 
     def release(self) -> None:
-        """It will not be compiled again."""
+        """Drop the example inputs, since the graph will not be compiled again."""
         self._inputs = []
 
     def _values(self, sizes: tuple[int, ...]) -> dict[Any, Any]:
@@ -182,7 +187,7 @@ def _device_of(inputs: Sequence[Any]) -> torch.device:
 
 
 def _without_collectives() -> AbstractContextManager[Any]:
-    """Ranks that make different numbers of compilations would wait for each other for ever."""
+    """Turn off inductor's collectives, on which ranks that compile unequally often would hang."""
     settings: Any = torch._inductor.config
     on = [
         name
@@ -198,9 +203,9 @@ def _without_collectives() -> AbstractContextManager[Any]:
 
 @contextmanager
 def _own_context(pending: PendingCompile | None) -> Iterator[None]:
-    """A compilation's backward half is compiled later, in the context that it had.
+    """Give a compilation its own `TracingContext`, in which its backward half is compiled later.
 
-    DDP's buckets share one, which hands out their lists of donated buffers by counting backward
+    DDP's buckets share a context, which hands out lists of donated buffers by counting backward
     compilations. If a bucket's code never runs, the others would get a neighbour's list, and
     overwrite tensors that are still in use.
     """

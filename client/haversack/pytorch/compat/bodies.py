@@ -29,6 +29,8 @@ _SETTINGS |= {"allow_buffer_reuse": False}
 
 
 class CompiledBody:
+    """The body of a loop over chunks, compiled once for all the sizes that its guards allow."""
+
     def __init__(
         self,
         module: Callable[[list[Any]], fx.GraphModule],

@@ -31,7 +31,7 @@ Notes = list[dict[str, Any]]
 
 
 def notes_of(metadata: Any) -> Notes:
-    """PyTorch keeps this object, with whatever attributes it has, in its cache."""
+    """The notes on AOTAutograd's metadata, which PyTorch caches with all its attributes."""
     notes: Notes = vars(metadata).setdefault("haversack_notes", [])
     return notes
 
@@ -44,7 +44,7 @@ class PendingCompile:
     is_retained: bool = False
     """Whether the backward pass must allow `retain_graph=True`, and so leave what was saved."""
     job_holds_logits: bool = False
-    """Whether those that the graph returns beside its loss were seen to outlive `backward()`."""
+    """Whether the logits that the graph returns beside its loss were seen to outlive backward."""
     model_error: int = 0
     """The thousandths by which the graph's last plan held more than the planner's model said."""
     dims: dict[Any, int] = field(default_factory=dict)
@@ -52,10 +52,10 @@ class PendingCompile:
     has_grad_mode: bool = True
     name: str = ""
     figures: dict[str, Any] | None = None
-    """In built-in types, as the compile cache keeps them. None if the graph was not planned."""
+    """The plan's figures, in built-in types for the compile cache. None if it was not planned."""
 
     def attach(self, context: TracingContext) -> None:
-        """The back end has no argument for it, so it travels with that compilation's context."""
+        """Put this request on the compilation's context, as the back end has no argument for it."""
         vars(context)["haversack_pending"] = self
 
     @staticmethod
@@ -64,7 +64,10 @@ class PendingCompile:
 
 
 class Compilation:
-    """Without arguments, it stands for a call of the partitioner that no compiler follows."""
+    """One graph's passage through AOTAutograd, with its compilers and its notes for the cache.
+
+    Without arguments, it stands for a call of the partitioner that no compiler follows.
+    """
 
     def __init__(
         self, state: Any = None, capture: Any = None, compilers: Sequence[Any] = ()
@@ -97,7 +100,7 @@ class Compilation:
         return wrapped(0), wrapped(1)
 
     def partitioner(self, stock: Callable[..., Any]) -> Callable[..., Any]:
-        """The job's, followed by the edit that an adopted trial has for the halves."""
+        """The job's partitioner, followed by an adopted trial's edit of the halves."""
 
         def split(*args: Any, **kwargs: Any) -> Any:
             halves = stock(*args, **kwargs)
@@ -128,7 +131,7 @@ class Compilation:
         return f"{code}{tags}{sizes}{machine}{settings}{config.activation_memory_budget_solver}"
 
     def trial(self, is_planned: bool, edit_halves: EditHalves | None = None) -> Trial:
-        """Only a planned graph gets Haversack's changes to inductor."""
+        """A new trial. Only a planned graph gets Haversack's changes to inductor."""
         if not self.for_inductor:
             return Trial(self, None, edit_halves)
         from haversack.pytorch.compat.lowering import Lowerings  # It takes a second to import.
@@ -145,12 +148,12 @@ class Compilation:
         self.keep_out_of_cache()
 
     def keep_out_of_cache(self) -> None:
-        """Of AOTAutograd's, whose key would not cover all that the plan depends on."""
+        """Bypass AOTAutograd's cache, whose key would not cover all that the plan depends on."""
         if self._state is not None:
             vars(self._state.aot_config)["cache_info"] = None
 
     def without_tokens(self, halves: Halves) -> Halves:
-        """Inductor is not given the tokens that order effects."""
+        """Take the effect tokens out of the halves, as AOTAutograd does for inductor."""
         if not (self.for_inductor and config.unlift_effect_tokens):
             return halves
         metadata = self._state.fw_metadata
@@ -193,7 +196,7 @@ class Trial:
         return self.lowerings.lower(0, module, _values(module))
 
     def backward(self, halves: Halves, strides: Sequence[Sequence[int] | None]) -> Program:
-        """`strides` are those of its inputs, which the forward half may have changed."""
+        """The backward half, for inputs with these `strides`, which the forward half has chosen."""
         if self.lowerings is None:
             return Interpreted(halves.backward)
         inputs = [

@@ -22,7 +22,7 @@ class CudaGraphs:
         self._devices: set[int] = set()
 
     def install(self, undo: ExitStack) -> None:
-        """Before any graph is compiled for a GPU, for training or not."""
+        """Put the switch into inductor. This must come before any graph is compiled for a GPU."""
         if self._is_installed:
             return
         stock, self._is_installed = patches.CUDAGRAPHIFY.stock, True
@@ -61,6 +61,8 @@ class CudaGraphs:
 
 
 class _Switchable:
+    """Inductor's compiled function, run as a CUDA graph while the switch is on, else directly."""
+
     def __init__(
         self, graphs: CudaGraphs, model: Callable[..., Any], capture: Callable[[], Any]
     ) -> None:

@@ -34,8 +34,10 @@ _compilation: ContextVar[Compilation | None] = ContextVar("haversack_compilation
 
 
 class Listener(Protocol):
+    """What the hook calls as PyTorch compiles a graph, or loads one from its cache."""
+
     def prepare(self, joint: fx.Graph, compilation: Compilation) -> None:
-        """Before PyTorch's own passes have seen the graph."""
+        """Edit the joint graph, before PyTorch's own passes have seen it."""
 
     def choose(self, partition: Partition, compilation: Compilation) -> list[fx.Node]:
         """The nodes to save."""
@@ -52,7 +54,7 @@ class Listener(Protocol):
     def watch_without_backward(
         self, compiled: Compiled, notes: Notes, pending: PendingCompile | None
     ) -> Compiled:
-        """Both `recall` and `watch`, for such a graph."""
+        """Both `recall` and `watch`, for a graph that needs no gradients."""
 
 
 def install(cache_key: str, budget: float | None, listener: Listener) -> ExitStack:

@@ -38,7 +38,7 @@ def prefers_channels_last(module: fx.GraphModule) -> bool:
 
 
 class Changes:
-    """For one graph. Its forward half comes first."""
+    """Haversack's changes to inductor, for one graph. Apply them to its forward half first."""
 
     def __init__(self) -> None:
         self._channels_last = False
@@ -67,7 +67,7 @@ class Changes:
 
 
 def _in_channels_last(lowering: Any) -> Any:
-    """Otherwise an input that is saved, only to be cast again, is saved as a converted copy."""
+    """Keep inputs that no convolution reads out of channels-last, or they are saved as copies."""
     found = _stock_channels_last(lowering)
     for node in lowering.module.graph.find_nodes(op="placeholder"):
         if not any("convolution" in str(user.target) for user in node.users):
@@ -76,7 +76,7 @@ def _in_channels_last(lowering: Any) -> Any:
 
 
 def _store_before_broadcast(graph: fx.Graph) -> None:
-    """Otherwise a mask that is recomputed for attention is stored once for every head."""
+    """Store a recomputed attention mask before its broadcast, and not once for every head."""
     for node in graph.nodes:
         if "_scaled_dot_product" in str(node.target):
             for operand in node.all_input_nodes:
@@ -121,7 +121,7 @@ def _holds_too_much_early(scheduler: Any, first: Any, second: Any) -> bool:
 
 
 def _freed_early(scheduler: Any, early: list[Any], moved: set[Any], overtaken: int) -> int:
-    """Of the earlier results that these are the last to read, as in a gated MLP's gradients."""
+    """The bytes of earlier results that `early` are the last to read, as in a gated MLP."""
     names = {read.name for node in early for read in node.unmet_dependencies}
     return sum(
         _bytes(read.node)

@@ -27,7 +27,7 @@ _NO_CACHES = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
 
 @dataclass(eq=False)
 class _Lowered(BaseException):
-    """Not an `Exception`, which the compilers would take for a failure."""
+    """Stops inductor once it has generated code. An `Exception` would count as a failure."""
 
     lowering: Any
     code: Any
@@ -35,7 +35,7 @@ class _Lowered(BaseException):
 
 
 class Lowerings:
-    """Half 0 is the forward pass, and half 1 the backward pass."""
+    """Inductor's generated code for one trial. Half 0 is the forward pass, and 1 the backward."""
 
     def __init__(self, compilers: Sequence[Callable[..., Any]], is_planned: bool) -> None:
         self._compilers = compilers
@@ -72,7 +72,7 @@ class Lowerings:
 
 @contextmanager
 def _stopping(module: fx.GraphModule) -> Iterator[None]:
-    """Autotuning lowers small graphs of its own meanwhile, and those must go on."""
+    """Stop inductor at this module's code, but let autotuning's own small graphs compile."""
     run, compile_to_module = GraphLowering.run, GraphLowering.compile_to_module
     fingerprints = []
 

@@ -27,18 +27,18 @@ _BOOKKEEPING = {*vars(nn.Module()), _SLOT}
 
 
 def not_compiled(function: F) -> F:
-    """Dynamo leaves its frame alone, and may still trace into it or compile what it calls."""
+    """Make Dynamo skip the function's frame. It may still inline it, or compile what it calls."""
     skip_code(function.__code__)
     return function
 
 
 def not_traced(function: F) -> F:
-    """Dynamo leaves it alone, and all that it calls."""
+    """Make Dynamo skip the function, and all that it calls."""
     return cast(F, torch.compiler.disable(function))
 
 
 def is_plain(module: nn.Module) -> bool:
-    """Neither half built, nor a program of TorchScript's."""
+    """Whether the module is neither half built nor a `ScriptModule`."""
     return "_modules" in vars(module) and not isinstance(module, torch.jit.ScriptModule)
 
 
@@ -57,7 +57,7 @@ def diversion(module: nn.Module) -> Call | None:
 
 
 def divert(module: nn.Module, call: Call | None) -> None:
-    """Its calls go there, hooks and all, or with None no longer do."""
+    """Send the module's calls to `call`, before its hooks run. None undoes that."""
     if call is None:
         vars(module).pop(_SLOT, None)
     else:
@@ -102,13 +102,13 @@ def weight_table(module: nn.Module) -> dict[str, Any]:
 
 
 def tables(module: nn.Module) -> list[dict[Any, Any]]:
-    """Of its weights and buffers, and of the hooks that take keywords."""
+    """The module's dicts of weights and buffers, and of the hooks that take keywords."""
     with_keywords = module._forward_hooks_with_kwargs, module._forward_pre_hooks_with_kwargs
     return [module._parameters, module._buffers, *with_keywords]
 
 
 def hook_tables(module: nn.Module | None) -> list[dict[int, Call]]:
-    """Of its forward pass. With None, those that all modules share."""
+    """The module's dicts of forward hooks and pre-hooks. With None, the global ones."""
     if module is None:
         return [getattr(all_modules, f"_global{name}") for name in _HOOKS]
     return [vars(module)[name] for name in _HOOKS]
@@ -121,7 +121,7 @@ def is_under_dynamo() -> bool:
 
 
 def is_transformed() -> bool:
-    """By a tracer, a dispatch mode or `torch.func`, none of which a second run would be under.
+    """Whether a tracer, a dispatch mode or `torch.func` is active, which a second run would lack.
 
     The stream sanitizer is a dispatch mode too, but it only watches, and does so to the end.
     """
@@ -135,12 +135,12 @@ def is_transformed() -> bool:
 
 
 def may_raise_in_hooks() -> bool:
-    """The stream sanitizer's callbacks lose an exception that passes through autograd."""
+    """Whether a hook may raise. The stream sanitizer loses an exception that crosses autograd."""
     return "torch.cuda._sanitizer" not in sys.modules
 
 
 def replacing_checkpoint(replacement: Call) -> AbstractContextManager[None]:
-    """Also for those who have imported `checkpoint` by name. Dynamo still traces it as its own."""
+    """Replace `checkpoint`, even where imported by name. Dynamo still traces it as its own."""
     return patches.CHECKPOINT.by(not_traced(replacement))
 
 
@@ -157,7 +157,7 @@ def collectives_so_far() -> int:
 
 @contextmanager
 def with_values(tensors: list[Tensor], values: list[Tensor]) -> Iterator[None]:
-    """Whatever is then written to them goes to `values`, and counts as no change."""
+    """Swap `values` in as the tensors' data, so that writes go there and raise no version."""
     earlier, versions = [each.data for each in tensors], [each._version for each in tensors]
     for tensor, value in zip(tensors, values, strict=True):
         tensor.data = value
@@ -181,7 +181,7 @@ def tracing_through_checkpoints() -> AbstractContextManager[Any]:
 
 
 def drop_repeated_hooks(model: nn.Module) -> None:
-    """Of those that only call `requires_grad_`, one on a module does what any number do.
+    """Remove repeats of a forward hook that only calls `requires_grad_`, since one is enough.
 
     TRL's trainers add one in every step. Dynamo would compile the model again each time, and soon
     give up and leave it uncompiled.

@@ -24,12 +24,12 @@ from haversack_solver.errors import Error
 
 @dataclass
 class Joint:
-    """The graph, and the parts that its nodes play."""
+    """AOTAutograd's joint graph, and the parts that its nodes play."""
 
     module: fx.GraphModule
     inputs: list[fx.Node]
     forward: list[fx.Node]
-    """Leaves out results that only the backward pass reads, such as a dropout's mask."""
+    """The forward nodes, without those that only the backward pass reads, like a dropout's mask."""
     backward: list[fx.Node]
     gradient_nodes: set[fx.Node]
     """What can only run in the backward pass."""
@@ -49,7 +49,7 @@ class Joint:
 
     @classmethod
     def without_backward(cls, module: fx.GraphModule, weights: Iterable[int] = ()) -> Joint:
-        """`weights` are places among the inputs."""
+        """Wrap a graph that has no backward pass. `weights` are positions among its inputs."""
         inputs = module.graph.find_nodes(op="placeholder")
         forward = [node for node in module.graph.nodes if node.op != "output"]
         names = {inputs[place].name for place in weights if place < len(inputs)}
@@ -60,7 +60,7 @@ class Joint:
         return self.module.graph
 
     def copy(self) -> Joint:
-        """One that may be edited. Its nodes have the same names."""
+        """A copy that may be edited. Its nodes have the same names."""
         module = _make_graph_module(self.module, copy.deepcopy(self.graph))
         twin = dict(zip(self.graph.nodes, module.graph.nodes, strict=True)).__getitem__
         parts = self.inputs, self.forward, self.backward
@@ -87,6 +87,8 @@ class Joint:
 
 
 class Halves(NamedTuple):
+    """The forward and backward graphs that the partitioner splits a joint graph into."""
+
     forward: fx.GraphModule
     backward: fx.GraphModule
     results: int
@@ -106,6 +108,8 @@ class Knapsack:
 
 
 class Work(NamedTuple):
+    """A costly operation's flops and estimated time."""
+
     flops: int
     milliseconds: float
 
@@ -122,6 +126,8 @@ forced_choice: ContextVar[Choose | None] = ContextVar("haversack_forced_choice",
 
 @dataclass
 class Partition:
+    """One call of PyTorch's partitioner, held at its choice of saved tensors to try out choices."""
+
     joint: Joint
     budget: float
     """This graph's budget: a region's if it has one, otherwise the configured one."""
@@ -181,7 +187,7 @@ def _partitioner_arguments() -> dict[str, Any]:
 
 @contextmanager
 def _as_items(costly: Mapping[fx.Node, Work]) -> Iterator[None]:
-    """PyTorch recomputes for nothing whatever its short list of costly operators lacks."""
+    """Make costly operators knapsack items. PyTorch takes those not on its short list as free."""
     operators = partitioners.get_default_op_list()
     added = set(map(nodes.operator_of, costly)).difference(operators.compute_intensive_ops)
     operators.compute_intensive_ops.update(map(nodes.operator_of, costly))

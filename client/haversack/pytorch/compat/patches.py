@@ -25,18 +25,20 @@ from haversack.pytorch.compat.patching import callers, replaced
 
 @dataclass(frozen=True)
 class Patch:
+    """A function of torch's that Haversack replaces, named by its module and path."""
+
     module: str
     name: str
     """A function, or `Class.method`."""
 
     @property
     def stock(self) -> Any:
-        """PyTorch's own, even while it is replaced."""
+        """PyTorch's own function, even while it is replaced."""
         current = getattr(*self._place())
         return getattr(current, "haversack_wraps", current)
 
     def by(self, function: Any) -> AbstractContextManager[None]:
-        """Replaces it until the context ends."""
+        """Replace the function with this one until the context ends."""
         if function is not self.stock:
             vars(function)["haversack_wraps"] = self.stock
         return replaced(*self._place(), function)
@@ -137,14 +139,14 @@ TABLE = [entry for entry in list(globals().values()) if isinstance(entry, Patch 
 
 
 def peak_statistics(device_type: str) -> tuple[list[Patch], list[Patch]]:
-    """The functions that read and reset them. A build has those of its own kind of device only."""
+    """The functions that read and reset peak statistics. A build has only its own device's."""
     read = Patch("torch._C", f"_{device_type}_memoryStats")
     reset = Patch("torch._C", f"_{device_type}_resetPeakMemoryStats")
     return [read, READ_STATS], [reset, RESET_PEAKS]
 
 
 def check() -> None:
-    # Its first call makes the function that is patched.
+    # The first call of `checkpoint` makes the function that is patched.
     with torch.no_grad():
         checkpoint(tuple, use_reentrant=False, preserve_rng_state=False)
     if moved := [f"{entry.module}.{entry.name}" for entry in TABLE if not entry.is_there()]:

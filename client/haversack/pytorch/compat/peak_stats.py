@@ -18,6 +18,8 @@ Stats = dict[str, Any]
 
 
 class Counts(NamedTuple):
+    """An allocator's bytes in use, its allocated and reserved peaks, and its retries so far."""
+
     live: int
     peak: int
     reserved_peak: int
@@ -25,6 +27,8 @@ class Counts(NamedTuple):
 
 
 class PeakStats:
+    """Haversack's own view of one device's peak statistics."""
+
     def __init__(self, device: torch.device, undo: ExitStack) -> None:
         self._records = _records_of(device.type)
         self._index = device.index or 0
@@ -32,7 +36,7 @@ class PeakStats:
         undo.callback(self._records.unseen.pop, self._index, None)
 
     def take(self) -> Counts:
-        """With the peaks since the last call."""
+        """Read the counts and reset the peaks, so that those are since the last call."""
         stats = self._records.read(self._index)
         self._records.reset(self._index)
         _raise_peaks(self._records.scripts.setdefault(self._index, stats), stats)
@@ -50,7 +54,10 @@ _MEASURED = "allocated_bytes", "reserved_bytes"
 
 
 class _Records:
-    """For good, since the script may ask for its record after the registration has closed."""
+    """Keeps the script's peaks and Haversack's apart, by patching the reads and the resets.
+
+    The patches stay, since the script may ask for its peak after the registration has closed.
+    """
 
     def __init__(self, kind: str) -> None:
         reads, resets = patches.peak_statistics(kind)

@@ -18,7 +18,7 @@ def is_on() -> bool:
 
 
 def start() -> None:
-    """Operators are not recorded meanwhile, which would cost more than the allocations do."""
+    """Start recording allocations. Operators are left out, since they would cost more."""
     autograd: Any = torch.autograd
     experimental = torch._C._profiler._ExperimentalConfig()
     # Of the five switches, only memory is on.

@@ -17,6 +17,8 @@ _RESULT = re.compile(r"^\s*(\w+) = |\bout=(\w+)")
 
 
 class Program(Protocol):
+    """A half of a graph that can be called on fake tensors."""
+
     stored: Mapping[str, bool]
     """By the name of a node: whether the compiler gives its result memory. Empty if all have it."""
 
@@ -44,6 +46,8 @@ class Interpreted:
 
 
 class _Interpreter(fx.Interpreter):
+    """Notes which node is running, and frees at once a result that nothing uses."""
+
     running: str | None = None
 
     def run_node(self, n: fx.Node) -> Any:

@@ -27,7 +27,7 @@ DispatchMode = TorchDispatchMode
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 
 FREES_INCOMING_GRADIENTS = hasattr(torch.autograd.Function, "boxed_grads_call")
-"""Older releases hold them until the whole compiled backward pass has run."""
+"""Older releases hold incoming gradients until the whole compiled backward pass has run."""
 
 
 def keeps_graph() -> bool:
@@ -44,7 +44,7 @@ def uses_cuda_graphs() -> bool:
 
 
 def fake_mode() -> FakeTensorMode:
-    """One that shares nothing with the compilation's."""
+    """A new fake tensor mode, which shares nothing with the compilation's."""
     return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
 
 
@@ -72,7 +72,7 @@ def is_in_backward() -> bool:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """During a backward pass: calls it once all of that pass has run."""
+    """During a backward pass: queue `callback` to run once all of that pass has."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -89,7 +89,7 @@ def untraced(function: Hook) -> Hook:
 def around_backward(
     before: Callable[[], None], after: Callable[[BaseException | None], None]
 ) -> AbstractContextManager[None]:
-    """Calls them for each `backward()` and `autograd.grad`. `after` gets its error, if any."""
+    """Call `before` and `after` around each `backward()` and `grad`. `after` gets any error."""
     stock = patches.RUN_BACKWARD.stock
     # A script may call `backward()` inside a compiled function, where Dynamo would trace these.
     before, after = torch.compiler.disable(before), torch.compiler.disable(after)
@@ -109,7 +109,7 @@ def around_backward(
 
 
 def next_nodes(node: Any) -> list[Any]:
-    """Those of which one runs right after it. One weight's stands for all, which run together."""
+    """The autograd nodes that may run right after `node`. One `AccumulateGrad` stands for all."""
     found = [each for each, _ in node.next_functions if each is not None]
     leaves = [each for each in found if type(each).__name__ == "AccumulateGrad"]
     return [each for each in found if type(each).__name__ != "AccumulateGrad"] + leaves[:1]
@@ -144,12 +144,12 @@ def compiled_node(results: Any, since: int) -> Any:
 
 
 def version_of(tensor: torch.Tensor | None) -> int:
-    """It rises with each change in place."""
+    """The tensor's version counter, which rises with each change in place. -1 if it has none."""
     return -1 if tensor is None or tensor.is_inference() else int(tensor._version)
 
 
 def modified_in_place(tensor: torch.Tensor) -> RuntimeError:
-    """In autograd's own words, which scripts and people search for."""
+    """The error for a changed saved tensor, in autograd's own words, which people search for."""
     return RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace "
         f"operation: a tensor of shape {list(tensor.shape)}"
@@ -162,7 +162,7 @@ def empty_host_cache() -> None:
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Of no subclass, and with its values in memory at fixed strides."""
+    """Whether the tensor is of no subclass, and has its values in memory at fixed strides."""
     is_special = tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor.is_inference()
     return type(tensor) is torch.Tensor and tensor.layout is torch.strided and not is_special
 
@@ -176,7 +176,7 @@ def is_real(tensor: torch.Tensor) -> bool:
 
 
 def storages_of(tensor: torch.Tensor, device: torch.device) -> list[Any]:
-    """Those on the device: of the tensor itself or, as for a DTensor, of its parts."""
+    """The storages on the device, of the tensor itself or, as for a DTensor, of its parts."""
     if is_traceable_wrapper_subclass(tensor):
         parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [s for p in parts if isinstance(p, torch.Tensor) for s in storages_of(p, device)]

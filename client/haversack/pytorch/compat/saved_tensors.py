@@ -21,7 +21,7 @@ def replace_saved(node: Any, replacement: Callable[[Tensor], Callable[[], Tensor
 
 
 def saved_behind(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
-    """What the graphs of these have saved. Much of it has no object in Python."""
+    """The tensors that the autograd graphs of `tensors` have saved. Many have no Python object."""
     pending, seen = [each.grad_fn for each in tensors], set()
     while pending:
         if (node := pending.pop()) is None or node in seen:
@@ -41,13 +41,13 @@ def _saved_names(kind: type) -> list[str]:
 
 
 def has_donated_buffers(node: Any) -> bool:
-    """Whether PyTorch takes its compiled backward pass to overwrite what was saved."""
+    """Whether PyTorch takes the node's compiled backward pass to overwrite what was saved."""
     function = node._forward_cls
     return function.compiled_bw is not None and function.metadata.bw_donated_idxs != []
 
 
 def lend_copies(node: Any, overwrites: bool) -> None:
-    """Lets such a backward pass run now with `retain_graph=True`, which PyTorch would refuse."""
+    """Let a node with donated buffers run with `retain_graph=True`, which PyTorch would refuse."""
     metadata = node._forward_cls.metadata
     donated, metadata.bw_donated_idxs = metadata.bw_donated_idxs, []
     runtime.after_backward(lambda: setattr(metadata, "bw_donated_idxs", donated))

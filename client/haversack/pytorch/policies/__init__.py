@@ -5,6 +5,7 @@ save.
 
 budget        a share of the bytes that PyTorch would save
 peak          the most that the graph may hold at once
+memory        `peak`, for the room that a step has given the graph
 candidates    the plans that `peak` compares, each with what it really holds
 forms         goes through what the rewrites offer, for as long as that helps
 forward_only  the form of a graph that has no backward pass
@@ -18,6 +19,8 @@ from haversack.pytorch.report import GraphReport
 
 @dataclass(frozen=True)
 class Choice:
+    """What a policy has decided for a graph, as the user is told of it."""
+
     report: GraphReport
     warnings: list[str] = field(default_factory=list)
-    """Each goes on from "graph NAME"."""
+    """Each warning is the rest of a sentence that begins with "graph NAME"."""

@@ -76,7 +76,10 @@ def doubts(
 
 
 def _may_take(call: Call, room: int) -> bool:
-    """Whether it is a custom operator, whose temporaries might not fit. To try it is unsafe."""
+    """Whether the call is of a custom operator whose temporaries might not fit in `room`.
+
+    This is a guess from its operands, since running the operator to find out is unsafe.
+    """
     is_custom = nodes.is_operator(call.operator) and not call.is_torchs_own
     if not is_custom or call.is_collective:
         return False
@@ -106,7 +109,7 @@ def obstacles(description: Description, lowest: Callable[[GraphProblem], int]) -
 
 
 def peak_far_above_budget(description: Description, saved: list[str], saves: int) -> list[str]:
-    """Under a low budget, the backward pass recomputes long chains and holds them."""
+    """Warn if recomputing long chains, as under a low budget, holds far more than is saved."""
     graph, tensors = description.graph, description.tensors_of(saved)
     # Gradients can outweigh everything, and no plan changes that.
     sizes = graph.sizes.copy()

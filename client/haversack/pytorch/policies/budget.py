@@ -40,6 +40,8 @@ _ALMOST_ZERO = 1e-18
 
 @dataclass(frozen=True)
 class _Solved:
+    """A knapsack that PyTorch asked about, with its plan and where that was solved."""
+
     knapsack: Knapsack
     budget_bytes: int
     plan: Plan
@@ -48,6 +50,8 @@ class _Solved:
 
 
 class BudgetPolicy:
+    """Chooses a graph's saved tensors under `budget`, by solving PyTorch's own knapsack."""
+
     def __init__(
         self, partition: Partition, compilation: Compilation, planner: Planner, settings: Settings
     ) -> None:

@@ -33,15 +33,17 @@ _LEAST_EXTRA = 1000
 
 @dataclass(frozen=True)
 class Candidate:
+    """One plan of one form of a graph, with its memory by the model and by the check."""
+
     of: RewrittenGraph
     names: list[str]
-    """All that the backward pass is handed."""
+    """The names of all the nodes that the backward pass is handed."""
     timeline: Timeline
     trial: Trial
     checked: CheckedMemory | None
-    """None if it could not be checked."""
+    """What the plan held on fake tensors. None if it could not be checked."""
     problem: GraphProblem | None = None
-    """None for PyTorch's default."""
+    """The problem that the plan answers. None for PyTorch's own plan."""
     lower_bound: int = 0
     room: Column | None = None
     """What `problem` adds to its description's corrections."""
@@ -54,7 +56,7 @@ class Candidate:
 
     @property
     def need(self) -> int:
-        """The lowest limit that it keeps to."""
+        """The lowest limit that this plan keeps to."""
         return self.of.need(self)
 
     @property
@@ -67,7 +69,7 @@ class Candidate:
 
 
 class RewrittenGraph:
-    """Those of one form of the graph. Nothing here changes the job's graph."""
+    """One form of the graph, which makes and checks candidates. It edits only a copy."""
 
     def __init__(
         self,
@@ -95,14 +97,14 @@ class RewrittenGraph:
         if self._whole._host:
             self.description = with_stages(self.description, *self._whole._host)
         self.prolonged_bytes = 0
-        """Of results that the job lets go of, and that this form holds for its backward pass."""
+        """The bytes of results that the job frees, but this form holds for its backward pass."""
         self.check_failure: Exception | None = None
         # Without the data, the generated code cannot run.
         self._checks = not any(map(nodes.has_unknown_size, joint.graph.nodes))
 
     @cached_property
     def forms(self) -> Forms[RewrittenGraph]:
-        """This one, which is to be the whole, and those that the rewrites offer."""
+        """This form and those that the rewrites offer. Ask only the whole, uncut form."""
         partition, compilation = self._partition, self._compilation
 
         def build(choices: edits.Form) -> RewrittenGraph:
@@ -115,7 +117,7 @@ class RewrittenGraph:
         self._lowered_by = forward, saved
 
     def allow_offloading(self, host: Host, host_bytes: int) -> None:
-        """In every form."""
+        """Let the plans of every form offload up to `host_bytes`."""
         self._host = host, host_bytes
         for form in self.forms.built:
             form.description = with_stages(form.description, host, host_bytes)
@@ -136,13 +138,13 @@ class RewrittenGraph:
         return room
 
     def kept_bytes(self, plan: Timeline) -> int:
-        """What it saves, besides its results and what it offloads."""
+        """The bytes that the plan saves, besides its results and what it offloads."""
         graph = self.description.graph
         kept = np.setdiff1d(plan.saved, [*graph.outputs, *plan.offloaded]).astype(np.int64)
         return int(graph.sizes[kept].sum())
 
     def need(self, candidate: Candidate) -> int:
-        """The lowest limit that it keeps to."""
+        """The lowest limit that the candidate keeps to, given `lower_limits`."""
         (forward, saved), checked = self._offsets, candidate.checked
         if not (forward or saved or self.prolonged_bytes):
             return candidate.peak_bytes
@@ -153,7 +155,7 @@ class RewrittenGraph:
         return max(checked.forward.peak_bytes + forward, kept, backward)
 
     def modelled_need(self, candidate: Candidate) -> int:
-        """The same by the model alone, with no margin and no corrections."""
+        """`need` by the model alone, with no margin and no corrections."""
         graph = self.description.graph.with_room(self.room(0))
         return simulate(graph, candidate.timeline.saved, candidate.timeline.offloaded).peak_bytes
 
@@ -169,7 +171,7 @@ class RewrittenGraph:
         return Candidate(self, names, timeline, trial, self._check(trial, lambda j: j.named(names)))
 
     def default_may_fit(self, limit: int) -> bool:
-        """False only if what it holds between the passes is too much, which spares its check."""
+        """False if PyTorch's own plan holds too much between the passes, which spares a check."""
         description, graph = self.description, self.description.graph
         results = graph.outputs[graph.outputs < graph.forward_tensors].tolist()
         held = {*description.tensors_of(self.default_names), *results, *description.tangents}

@@ -21,7 +21,7 @@ _MOST_EASINGS = 3
 
 
 class Enough(NamedTuple):
-    """Peaks that are low enough to go without further choices: any, or those that are costly."""
+    """The peaks at which the search stops trying any further choice, or any costly one."""
 
     for_any: int = 0
     for_costly: int = 0
@@ -31,6 +31,8 @@ NEVER_ENOUGH = Enough()
 
 
 class Forms(Generic[T]):
+    """The forms of one graph, each built at most once. A form is the graph after some rewrites."""
+
     def __init__(
         self, joint: Joint, for_inductor: bool, whole: T, build: Callable[[Form], T]
     ) -> None:
@@ -58,7 +60,7 @@ class Forms(Generic[T]):
         limit: int,
         enough: Enough = NEVER_ENOUGH,
     ) -> list[Offer[T]]:
-        """The best first. A `limit` of 0 seeks the lowest."""
+        """What `offer` gives for each form worth trying, best first. Limit 0 seeks the lowest."""
         taken = [best := offer(self._whole)]
         origin, is_stalled = None, False
         for form, name, choice in self._all(settings, lambda: ranked(taken, limit)[0].peak_bytes):
@@ -87,7 +89,7 @@ class Forms(Generic[T]):
         offer: Callable[[T], Offer[T]],
         limit: int,
     ) -> Iterator[Offer[T]]:
-        """A choice may have brought along more than the limit needs."""
+        """Try milder values of the best choice, which may rewrite more than the limit needs."""
         for _ in range(_MOST_EASINGS if best.peak_bytes <= limit else 0):
             for value in choice.milder(form[name]):
                 built = self._form(milder := {**form, name: value}, None)

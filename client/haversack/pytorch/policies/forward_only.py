@@ -33,6 +33,8 @@ _NOTHING = AtRisk(set(), set(), set())
 
 
 class ForwardForm:
+    """One form of a graph that has no backward pass, with its estimated peak."""
+
     def __init__(self, joint: Joint, compilation: Compilation, choices: edits.Form) -> None:
         self.choices, self._compilation = choices, compilation
         self.edit = _edited(joint.copy(), choices, compilation) if choices else None
@@ -43,7 +45,7 @@ class ForwardForm:
 
     @cached_property
     def checked(self) -> int:
-        """The estimate, if the generated code cannot run without the data."""
+        """The peak on fake tensors, or the estimate if the code cannot run without real data."""
         if any(map(nodes.has_unknown_size, self._joint.graph.nodes)):
             return self.estimate
         module, device = self._joint.copy().module, self.description.device
@@ -51,6 +53,8 @@ class ForwardForm:
 
 
 class ForwardPolicy:
+    """Chooses the form of a graph that has no backward pass, such as a loss cut into chunks."""
+
     def __init__(self, joint: Joint, compilation: Compilation, settings: Settings) -> None:
         self._joint, self._compilation, self._settings = joint, compilation, settings
         self._whole = self.chosen = ForwardForm(joint, compilation, {})

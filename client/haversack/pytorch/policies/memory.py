@@ -34,6 +34,8 @@ _FEWEST_LOGITS = 64
 
 
 class MemoryPolicy(PeakPolicy):
+    """Plans a graph for the controller's `CompileRequest`, and gives back the plan's figures."""
+
     def __init__(
         self,
         partition: Partition,
@@ -88,12 +90,12 @@ class MemoryPolicy(PeakPolicy):
     def _decide(self, candidates: RewrittenGraph) -> tuple[Candidate, int]:
         if not self._may_vary():
             return candidates.default, 0
-        if not self._job_holds_logits:  # A loss that is left whole saves them.
+        if not self._job_holds_logits:  # A loss that is left whole saves the logits.
             candidates.prolonged_bytes = self._first_cut.form.returned_bytes
         if not (repeats := self._request.repeats):
             limit = self._limit_for(self._request.room)
             return self._best_anywhere(candidates, limit), limit
-        # Beyond the call that runs, and with a loss outside it for one more.
+        # The calls that wait while one runs. A loss outside the graph counts as one more.
         others = repeats - advice.returns_loss(self._partition.joint)
 
         def need(estimate: _Estimate) -> int:
@@ -132,7 +134,7 @@ class MemoryPolicy(PeakPolicy):
     def _add_frontier(
         self, form: RewrittenGraph, need: Callable[[_Estimate], int]
     ) -> Offer[RewrittenGraph]:
-        """Returns the form's lowest need."""
+        """Add the form's plans, from lean to cheap, as estimates. Offers their lowest need."""
         graph = form.description.graph
         problem = FrontierProblem.of(graph, effort=self._settings.effort)
         points = self._planner.ask(PLAN_FRONTIER, problem)[0].points
@@ -140,17 +142,20 @@ class MemoryPolicy(PeakPolicy):
         return Offer(form, min(map(need, own)), 0)
 
     def _limit_for(self, room: CallMemory) -> int:
-        """The one limit that stands for all three, from now on."""
+        """Turn the room's three figures into one peak limit, with offsets that every form keeps."""
         limit = room.backward + self._edge_bytes
         self.candidates.lower_limits(limit - room.forward, limit - room.saved)
         return limit
 
     def _warnings(self, candidates: RewrittenGraph, chosen: Candidate, limit: int) -> list[str]:
-        """The step is measured, which settles most doubts."""
+        """Warn only of a failed check. The step is measured, which settles the other doubts."""
         return advice.unchecked(candidates)
 
     def _may_vary(self) -> bool:
-        """A collective that is rerun has its place by plan, and ranks must agree on their order."""
+        """Whether the graph may have another plan than PyTorch's own.
+
+        Not if it recomputes a collective: the plan would place that, and ranks must agree on order.
+        """
         calls = (node for node in self._partition.joint.forward if must_recompute(node))
         return not any(Call.at(node).is_collective for node in calls)
 
@@ -167,7 +172,7 @@ class MemoryPolicy(PeakPolicy):
 
     @cached_property
     def _edge_bytes(self) -> int:
-        """Its results, and the incoming gradients that the backward pass has in every form."""
+        """The bytes of the graph's results, and of the incoming gradients that every form has."""
         return int(self._first_cut.description.graph.sizes[_edge(self._first_cut)].sum())
 
     def _held(self, of: RewrittenGraph, plan: Timeline) -> CallMemory:

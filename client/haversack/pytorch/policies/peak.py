@@ -35,7 +35,7 @@ _MARGINS: dict[bool, tuple[int, ...]] = {False: (0, 1, 5, 20), True: (5, 5, 10, 
 _MOST_FORESEEN_ERROR = 45
 # A plan within this many thousandths of what the model expected is not planned again.
 _TOLERANCE = 20
-# The same, for a lowest plan that fits with room to spare.
+# The tolerance for a lowest plan that fits with room to spare.
 _LOOSE_TOLERANCE = 100
 # A lowest peak that is this fraction above the model's first is worth a try with a looser limit.
 _FAR_OFF = 10
@@ -45,6 +45,8 @@ _USED = ", and that plan is used"
 
 
 class PeakPolicy:
+    """Chooses a graph's form and saved tensors for a peak: solves, checks, corrects and repeats."""
+
     def __init__(
         self, partition: Partition, compilation: Compilation, planner: Planner, settings: Settings
     ) -> None:
@@ -63,14 +65,14 @@ class PeakPolicy:
         self._enough = NEVER_ENOUGH
         self._has_bad_code = False
         self._calls = 1
-        """How many are to share the host's memory."""
+        """How many calls of the graph are to share the host's memory."""
         self.depends_on_host = False
         """Whether the plan follows from how much of the host's memory was free."""
         self.has_fitted = False
-        """Whether such a plan fits."""
+        """Whether the plan that may offload fits."""
         self.saved: list[str] = []
         self.problem: GraphProblem | None = None
-        """The one whose answer was chosen, or None for PyTorch's default."""
+        """The problem whose answer was chosen, or None for PyTorch's own plan."""
 
     @cached_property
     def candidates(self) -> RewrittenGraph:
@@ -108,17 +110,17 @@ class PeakPolicy:
 
     @property
     def choices(self) -> Form | None:
-        """None for PyTorch's own plan."""
+        """The rewrites' choices for the chosen plan. None for PyTorch's own plan."""
         return self.chosen.of.choices if self.chosen and self.problem else None
 
     def _foresee(self, model_error: int) -> None:
-        """Leaving room for the same error again often spares a second round."""
+        """Widen the first margin by the last plan's error, which often spares a second round."""
         first, *later = self._margins
         self._foreseen = min(model_error, _MOST_FORESEEN_ERROR)
         self._margins = (first + self._foreseen, *later)
 
     def _decide(self, candidates: RewrittenGraph) -> tuple[Candidate, int]:
-        """With the limit that it was chosen for, which is 0 for the lowest."""
+        """The chosen plan, and the limit that it was chosen for, which is 0 for the lowest."""
         peak = self._settings.peak
         assert peak is not None
         limit = peak.in_bytes(candidates.default.peak_bytes if peak.share else 0)
@@ -144,26 +146,29 @@ class PeakPolicy:
     def _offers(
         self, offer: Callable[[RewrittenGraph], Offer[RewrittenGraph]], limit: int
     ) -> list[Offer[RewrittenGraph]]:
-        """The best first. Ranks that must agree on a plan might not on a form."""
+        """The forms' offers, best first. Ranks that must agree get only the whole form."""
         if advice.must_agree(self._partition.joint):
             return [offer(self.candidates)]
         return self.candidates.forms.offers(self._settings, offer, limit, self._enough)
 
     def _host(self) -> host.Host | None:
-        """None if this graph may not offload."""
+        """The host to offload to, or None if this graph may not offload."""
         if advice.must_agree(self._partition.joint):
             return None
         return host.of(self.candidates.description.device)
 
     def _best_anywhere(self, whole: RewrittenGraph, limit: int) -> Candidate:
-        """On the device alone, or with the host if that is allowed."""
+        """The best plan, which may offload if that is allowed."""
         if (own := self._host()) is None:
             return self._best(whole, limit)
         at_home = self._best_at_home(whole, limit, limit) if own.room.is_last_resort else None
         return self._or_offloading(at_home, whole, limit, limit)
 
     def _best_at_home(self, whole: RewrittenGraph, limit: int, most: int) -> Candidate | None:
-        """None if the model has no plan within `most`, which spares the check of its lowest."""
+        """The best plan that does not offload.
+
+        None if the model has no plan within `most`, which spares the check of its lowest.
+        """
         if _default_fits(whole, limit):
             return whole.default
         offers = self._offers(lambda form: self._offer(form, limit), limit)
@@ -174,7 +179,7 @@ class PeakPolicy:
     def _or_offloading(
         self, at_home: Candidate | None, whole: RewrittenGraph, limit: int, most: int
     ) -> Candidate:
-        """That plan if it holds at most `most`, and otherwise the best that may offload."""
+        """`at_home` if it holds at most `most`, and otherwise the best plan that may offload."""
         if at_home and at_home.need <= most:
             return at_home
         own = self._host()
@@ -277,7 +282,7 @@ class PeakPolicy:
         return selection
 
     def _is_out_of_reach(self, limit: int) -> bool:
-        """In every form, also without margins and without corrections fitted to one plan."""
+        """Whether the limit is out of reach in every form, without margins or corrections."""
         effort = self._settings.effort
         graphs = (form.description.graph for form in self.candidates.forms.built)
         problems = (GraphProblem.of(graph, limit, effort=effort) for graph in graphs)

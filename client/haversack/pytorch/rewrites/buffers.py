@@ -24,6 +24,8 @@ from haversack.pytorch.rewrites.interface import Edit, Rewrite
 
 
 class Buffers(Rewrite):
+    """Saves copies of the inputs and results that a job may change before they are read again."""
+
     name = "buffers"
 
     def apply(self, edit: Edit, choice: None) -> None:

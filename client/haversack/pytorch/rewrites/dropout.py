@@ -21,6 +21,8 @@ aten = torch.ops.aten
 
 
 class Dropout(Rewrite):
+    """Separates a dropout's result from its mask, so that a plan may save the mask alone."""
+
     name = "dropout"
 
     def apply(self, edit: Edit, choice: None) -> None:

@@ -25,7 +25,7 @@ class Question:
     """What a rewrite's choices may depend on."""
 
     joint: Joint
-    """It must stay as it is."""
+    """The graph, which `choices` must not change."""
     for_inductor: bool
     settings: Settings
     least_bytes: Callable[[], int]
@@ -34,6 +34,8 @@ class Question:
 
 @dataclass
 class Choice:
+    """One way in which a rewrite offers to change a graph."""
+
     value: Any
     """In built-in types, since it is kept with the compile cache."""
     is_new: bool
@@ -65,6 +67,8 @@ class Edit:
 
 
 class Rewrite:
+    """An edit to a joint graph before it is planned. An optional one offers `choices`."""
+
     name: str
 
     def may_offer(self, joint: Joint, for_inductor: bool) -> bool:
@@ -72,7 +76,7 @@ class Rewrite:
         return False
 
     def choices(self, question: Question) -> Iterator[Choice]:
-        """Besides leaving the graph alone. Each should hold less than the last, and cost more."""
+        """The optional ways to rewrite. Each should hold less than the last, and cost more."""
         return iter(())
 
     def apply(self, edit: Edit, choice: Any) -> None:

@@ -10,6 +10,8 @@ from haversack.pytorch.rewrites.interface import Edit, Rewrite
 
 
 class Masks(Rewrite):
+    """Computes each mask of the backward pass right after its source, so that it can be saved."""
+
     name = "masks"
 
     def apply(self, edit: Edit, choice: None) -> None:

@@ -19,6 +19,8 @@ from haversack.pytorch.rewrites.interface import Edit, Rewrite
 
 
 class NestedRegions(Rewrite):
+    """Inlines each `nested_compile_region`, so that one plan covers the whole graph."""
+
     name = "regions"
 
     def apply(self, edit: Edit, choice: None) -> None:
