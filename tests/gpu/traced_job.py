@@ -24,18 +24,18 @@ STOCK_COPY, STOCK_WAIT = Link.copy, Link.wait
 
 
 def without_wait_before(is_inbound):
-    def copy(link, pairs):
+    def copy(link, pairs, owner):
         is_faulty = pairs[0][0].is_cuda == is_inbound
         no_wait = mock.patch.object(torch.cuda.Stream, "wait_stream")
         with no_wait if is_faulty else contextlib.nullcontext():
-            return STOCK_COPY(link, pairs)
+            return STOCK_COPY(link, pairs, owner)
 
     return mock.patch.object(Link, "copy", copy)
 
 
 def without_wait_after(is_inbound):
-    def copy(link, pairs):
-        made = STOCK_COPY(link, pairs)
+    def copy(link, pairs, owner):
+        made = STOCK_COPY(link, pairs, owner)
         made.done.is_ignored = pairs[0][0].is_cuda == is_inbound
         return made
 

@@ -34,7 +34,7 @@ class LateLink(link.Link):
         self.slabs += 1
         return _Slab(size)
 
-    def copy(self, pairs):
+    def copy(self, pairs, owner):
         for destination, _ in pairs:
             if destination.untyped_storage().resizable():  # It is on the device.
                 destination.fill_(255)

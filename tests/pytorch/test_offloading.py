@@ -15,6 +15,7 @@ from haversack import HaversackWarning
 from haversack.cli.main import command
 from haversack.pytorch.offload import host
 from haversack.pytorch.offload.parcel import Parcel
+from haversack.pytorch.runtime.cpu_meter import CpuMeter
 from haversack.step.limit import Offload
 from tests.pytorch import stand_in
 
@@ -22,14 +23,15 @@ pytestmark = pytest.mark.filterwarnings("error::haversack.HaversackWarning")
 
 CPU, WIDTH, ROWS, LAYERS = torch.device("cpu"), 32, 2048, 12
 INPUT = 4 * WIDTH * ROWS
-WAYS = "uncompiled", "checkpointed", "by block", "whole"
+SLOW_WAYS = [pytest.param(way, marks=pytest.mark.slow) for way in ("by block", "whole")]
+WAYS = "uncompiled", "checkpointed", *SLOW_WAYS
 
 
 @pytest.fixture(autouse=True)
 def link(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     yield stand_in.install(monkeypatch)
-    host.allow(Offload(0))
+    host.use(host.Hosts(Offload(0)))
 
 
 class Block(nn.Module):
@@ -120,18 +122,18 @@ def tight(way):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_a_job_that_only_fits_with_the_host_does_with_the_same_gradients(way, link):
-    limit, expected = tight(way), train(way)
+    limit, expected = tight(way), train(way, steps=6)
     alone, _, said = run(limit, way, offload=False)
     assert (alone.fits, alone.offloaded_bytes, link.copies) == (False, 0, 0)
     assert any("cannot fit" in text for text in said)
-    step, gradients, _ = run(limit, way)
+    step, gradients, _ = run(limit, way, steps=6)
     assert (step.settled, step.fits) == (True, True)
     assert step.offloaded_bytes >= INPUT
     assert step.planned_bytes == pytest.approx(step.measured_bytes, abs=INPUT / 2)
     torch.testing.assert_close(gradients, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("way", ["uncompiled", "by block", "whole"])
+@pytest.mark.parametrize("way", ["uncompiled", *SLOW_WAYS])
 def test_steps_that_differ_keep_their_gradients_and_leak_nothing(way, link):
     with torch._functorch.config.patch(donated_buffer=False):  # Or stock refuses to retain.
         limit, expected = tight(way), train(way, uneven, 10)
@@ -155,13 +157,14 @@ def test_inductor_leaves_a_tensor_alone_while_it_is_in_flight(way):
     torch.testing.assert_close(gradients, expected, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("way", ["uncompiled", "whole"])
+@pytest.mark.parametrize("way", ["uncompiled", SLOW_WAYS[1]])
 def test_auto_offloads_nothing_if_recomputing_is_enough(way, link):
     step, _, _ = run(limit_of(22), way)
     assert (step.fits, step.offloaded_bytes, link.slabs) == (True, 0, 0)
     assert step.recomputed_share > 0
 
 
+@pytest.mark.slow
 def test_a_size_lets_it_offload_where_that_is_cheaper_and_is_kept_to():
     limit = limit_of(14)
     alone, both = (run(limit, "whole", offload=each)[0] for each in ("auto", 10 * INPUT))
@@ -170,7 +173,7 @@ def test_a_size_lets_it_offload_where_that_is_cheaper_and_is_kept_to():
     assert both.recomputed_share < alone.recomputed_share
 
 
-@pytest.mark.parametrize("way", ["uncompiled", "whole"])
+@pytest.mark.parametrize("way", ["uncompiled", SLOW_WAYS[1]])
 def test_a_host_that_fills_up_is_left_alone_with_a_message(way, monkeypatch, link):
     def beside_a_hog(loss_of, step):
         monkeypatch.setattr(host, "_free_on_host", lambda: 1000)
@@ -183,12 +186,17 @@ def test_a_host_that_fills_up_is_left_alone_with_a_message(way, monkeypatch, lin
     torch.testing.assert_close(gradients, expected, rtol=0, atol=0)
 
 
-def test_a_peak_is_reached_with_the_host_also_under_hooks_that_copy_what_is_saved():
+def test_a_peak_is_reached_with_the_host_and_the_scripts_hooks_never_see_a_ticket():
+    seen, losses = set(), []
+
+    def pack(tensor):
+        seen.add(tensor.dtype)
+        return tensor.clone()
+
     def under_hooks(loss_of, step):
-        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
-            loss = loss_of(ROWS)
-        gc.collect()
-        loss.backward()
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            losses.append(loss_of(ROWS))
+        losses[-1].backward()
 
     expected = train("whole")
     with (
@@ -199,6 +207,98 @@ def test_a_peak_is_reached_with_the_host_also_under_hooks_that_copy_what_is_save
     [plan] = registration.plans
     assert plan.fits
     assert plan.offloaded_bytes
+    assert (seen, host.of(CPU).used_bytes) == ({torch.float32}, 0)
+
+
+@pytest.fixture
+def always_short(monkeypatch):
+    """As on a full device, every call that was not foreseen offloads the earlier ones."""
+    mark = CpuMeter.mark
+    monkeypatch.setattr(CpuMeter, "mark", lambda meter: [mark(meter), 1 << 50][1])
+
+
+def in_a_first_step(job, link):
+    """Returns the copies that were made, if the gradients are those of the plain job."""
+    torch.manual_seed(0)
+    expected = job()
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with haversack.register(memory="1TB", on_error="raise"):
+        torch.testing.assert_close(job(), expected, rtol=0, atol=0)
+    return link.copies
+
+
+def layer():
+    """Every plan saves its dropout's mask."""
+    drop = nn.functional.dropout
+    return torch.compile(lambda x, weight: drop(x @ weight).tanh() * 2, backend="aot_eager")
+
+
+def test_weights_stay_that_are_views_of_a_flat_parameter(link, always_short):
+    def job():
+        run, x = layer(), torch.randn(ROWS, WIDTH)
+        flats = [nn.Parameter(torch.randn(WIDTH**2 + 1) / 6) for _ in range(4)]
+        gathered = [flat.detach().clone() for flat in flats]
+        for flat in flats:
+            x = run(x, flat[1:].view(WIDTH, WIDTH))
+            flat.data.zero_()  # As when FSDP frees it.
+        for flat, values in zip(flats, gathered, strict=True):
+            flat.data.copy_(values)
+        x.sum().backward()
+        return [flat.grad for flat in flats]
+
+    assert in_a_first_step(job, link)
+
+
+def test_a_slice_does_not_take_along_what_it_is_cut_from(link, always_short):
+    def job():
+        run, weight = layer(), nn.Parameter(torch.randn(WIDTH, WIDTH))
+        data, features = torch.randn(50 * ROWS, WIDTH), torch.randn(50 * ROWS, WIDTH) @ weight
+        parts = (each[n * ROWS : (n + 1) * ROWS] for each in (data, features) for n in range(3))
+        sum(run(part, weight).sum() for part in parts).backward()
+        return weight.grad
+
+    assert in_a_first_step(job, link)
+    assert host.of(CPU).take_peak() <= 12 * INPUT
+
+
+def test_a_call_without_a_backward_pass_may_have_its_weight_changed(link, always_short):
+    def job():
+        run, x = layer(), torch.randn(ROWS, WIDTH, requires_grad=True) * 1
+        teacher, student = (nn.Parameter(torch.randn(WIDTH, WIDTH)) for _ in "ab")
+        target = run(x, teacher)
+        teacher.detach().mul_(0.5)
+        (run(run(x, student), student) - target.detach()).square().sum().backward()
+        return student.grad
+
+    assert in_a_first_step(job, link)
+
+
+def test_a_block_whose_input_needs_no_gradient_gets_none(link, always_short):
+    class Paired(Block):
+        def forward(self, pair):
+            return (super().forward(pair[0]),)
+
+    def job():
+        model = nn.Sequential(*(Paired() for _ in range(LAYERS)))
+        model((torch.randn(ROWS, WIDTH),))[0].sum().backward()
+        return [each.grad for each in model.parameters()]
+
+    torch.manual_seed(0)
+    expected = job()
+    torch.manual_seed(0)
+    with warnings.catch_warnings(), haversack.register(memory=1 << 20):
+        warnings.simplefilter("ignore", HaversackWarning)
+        torch.testing.assert_close(job(), expected, rtol=0, atol=0)
+    assert link.copies
+
+
+def test_an_outer_registration_has_its_own_host_again():
+    with haversack.register(memory="auto", offload="1GB"):
+        outer = host.of(CPU)
+        with haversack.register(memory="auto", offload=False):
+            assert host.of(CPU) is None
+        assert host.of(CPU) is outer
 
 
 @pytest.mark.parametrize("way", ["uncompiled", "by block"])
@@ -245,9 +345,9 @@ def test_tensors_of_any_sizes_share_the_pinned_memory(link):
 def test_each_rank_gets_its_share_of_the_free_memory(monkeypatch):
     monkeypatch.setattr(host, "_free_on_host", lambda: 64 << 30)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    host.allow(Offload.parse("auto"))
+    host.use(host.Hosts(Offload.parse("auto")))
     assert host.of(CPU).room.limit_bytes == pytest.approx(6 << 30, rel=0.02)
-    host.allow(Offload.parse("10GiB"))
+    host.use(host.Hosts(Offload.parse("10GiB")))
     with pytest.warns(HaversackWarning, match="share of the free host memory is 8.0 GiB"):
         host.of(CPU)
 
@@ -273,7 +373,7 @@ def test_a_bad_argument_is_named(arguments, error, message):
         haversack.register(**arguments)
 
 
-@pytest.mark.parametrize("way", ["uncompiled", "whole"])
+@pytest.mark.parametrize("way", ["uncompiled", SLOW_WAYS[1]])
 def test_a_recording_shows_what_each_limit_offloads(way, tmp_path):
     limit, folder = tight(way), tmp_path / "graphs"
     with warnings.catch_warnings(), haversack.register(memory=limit, record=folder, chunk=False):
@@ -284,5 +384,6 @@ def test_a_recording_shows_what_each_limit_offloads(way, tmp_path):
     ]
     assert points[0]["offloaded_bytes"] > points[-1]["offloaded_bytes"] == 0
     assert "Offloaded" in CliRunner().invoke(command, ["curve", str(folder)]).output
-    for file in [folder, *folder.glob("graph-*.json")]:
-        assert "to the host" in CliRunner().invoke(command, ["solve", str(file)]).output
+    files = [folder, *folder.glob("graph-*.json")]
+    said = ["to the host" in CliRunner().invoke(command, ["solve", str(f)]).output for f in files]
+    assert (said[0], any(said[1:])) == (True, way == "whole")

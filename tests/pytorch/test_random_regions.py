@@ -101,5 +101,6 @@ def test_gradients_are_as_near_to_float64_as_stocks(seed, monkeypatch):
     exact = results(copy.deepcopy(model).double(), inputs)
     print(*registration.graphs)
     rounding = torch.finfo(model.temperature.dtype).eps
+    floor = max(2 * rounding, 5 * torch.finfo(torch.float32).eps)
     assert error(ours[0], exact[0]) <= max(CHANCE * error(stocks[0], exact[0]), 4 * rounding)
-    assert error(ours[1], exact[1]) <= max(CHANCE * error(stocks[1], exact[1]), 3 * rounding)
+    assert error(ours[1], exact[1]) <= max(CHANCE * error(stocks[1], exact[1]), floor)

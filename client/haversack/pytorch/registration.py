@@ -103,6 +103,7 @@ class Registration:
         self._settings: Settings = settings
         self._graphs = Graphs(settings, observers)
         self._job = Job(settings, self._graphs.planner) if settings.memory else None
+        self._hosts = host.Hosts(settings.offload)
         self._superseded = False
         with _lock:
             self._undo = self._install()
@@ -137,10 +138,13 @@ class Registration:
             del _open[position]
             for later in _open[position:]:
                 later._undo = later._install()
+            if _open:
+                host.use(_open[-1]._hosts)
         atexit.unregister(self.close)
         if self._job:
             self._job.close()
         self._graphs.close()
+        self._hosts.release()
         if self.graphs or self.step or self._superseded or observers:
             return
         if self._job:
@@ -160,7 +164,7 @@ class Registration:
 
     def _install(self) -> ExitStack:
         undo = hook.install(self._settings.cache_key(), self._settings.budget, self._graphs)
-        host.allow(self._settings.offload)
+        host.use(self._hosts)
         if self._job:
             undo.enter_context(self._job.install())
         else:

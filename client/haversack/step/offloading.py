@@ -16,6 +16,7 @@ class Offloading:
 
     def __init__(self) -> None:
         self._in_flight: RunningCall | None = None
+        self.has_moved = False
 
     def send(self, call: RunningCall) -> None:
         """After the call's forward pass: begin its copy to the host, if its option offloads."""
@@ -27,7 +28,7 @@ class Offloading:
         call, self._in_flight = self._in_flight, None
         if call is not None and call.saved and call.is_waiting:
             call.saved.release()
-            call.left = moment
+            call.left, self.has_moved = moment, True
 
     def spill(self, calls: Sequence[RunningCall], size: int, moment: int) -> int:
         """Offload about `size` bytes now, from the earliest calls. Returns the bytes moved."""
@@ -37,7 +38,7 @@ class Offloading:
                 break
             if call.left is None and (call is self._in_flight or _send(call)) and call.saved:
                 call.saved.release()
-                call.left, moved = moment, moved + call.movable_bytes
+                call.left, self.has_moved, moved = moment, True, moved + call.movable_bytes
                 self._in_flight = None if call is self._in_flight else self._in_flight
         return moved
 
@@ -51,4 +52,8 @@ class Offloading:
 
 
 def _send(call: RunningCall) -> bool:
-    return bool(call.movable_bytes and call.is_waiting and call.saved and call.saved.send())
+    if not (call.movable_bytes and call.is_waiting and call.saved):
+        return False
+    if not call.saved.send():
+        call.movable_bytes = 0  # So that it is not tried again.
+    return call.movable_bytes > 0

@@ -19,6 +19,8 @@ class RunningCall:
     forward: int
     backward: int | None = None
     """The moments of the forward and the backward pass. The latter is None until it begins."""
+    number: int = 0
+    """Its place among the calls of its microbatch."""
     saved: Saved | None = None
     retained: list[int] = field(default_factory=list)
     """The moments in which a backward pass with `retain_graph=True` ran through the call."""

@@ -63,7 +63,8 @@ class Tracker:
         self, graph: str, size: Size, option: PlanOption, live: int | None = None
     ) -> RunningCall:
         held = self._profile.graphs[graph].held(option, size)
-        self.calls.append(call := RunningCall(graph, size, option, held, self._moment))
+        call = RunningCall(graph, size, option, held, self._moment, number=len(self.calls))
+        self.calls.append(call)
         self._make_room(call, live, max(held.forward, held.backward))
         return call
 
@@ -138,10 +139,11 @@ class Tracker:
         return self._profile.graphs[call.graph].offloading(call.option, self._profile.host)
 
     def _waiting_before(self, call: RunningCall) -> RunningCall | None:
-        if not self._profile.host.limit_bytes or call not in self.calls:
+        """The call whose backward pass should come next. None while no call is on the host."""
+        if not self._offloading.has_moved:
             return None
-        earlier = self.calls[: self.calls.index(call)]
-        return next((each for each in reversed(earlier) if each.is_waiting), None)
+        earlier = (self.calls[number] for number in reversed(range(call.number)))
+        return next((each for each in earlier if each.is_waiting), None)
 
     def _make_room(self, call: RunningCall, live: int | None, need: int) -> None:
         if self.is_unforeseen and live is not None and self._profile.host.limit_bytes:

@@ -36,7 +36,12 @@ def keeps_graph() -> bool:
 
 
 def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return saved_tensor_hooks() is not None
+
+
+def saved_tensor_hooks() -> tuple[Callable[[torch.Tensor], Any], Callable[[Any], Any]] | None:
+    """The innermost pair that is in force, to pack and to unpack."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def uses_cuda_graphs() -> bool:
@@ -165,6 +170,11 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether the tensor is of no subclass, and has its values in memory at fixed strides."""
     is_special = tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor.is_inference()
     return type(tensor) is torch.Tensor and tensor.layout is torch.strided and not is_special
+
+
+def is_view_of_leaf(tensor: torch.Tensor) -> bool:
+    """As each weight is of its flat parameter, under the first FSDP."""
+    return tensor._base is not None and tensor._base.grad_fn is None
 
 
 def is_alias(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -15,7 +15,11 @@ from haversack.pytorch.compat import runtime
 
 def replace_saved(node: Any, replacement: Callable[[Tensor], Callable[[], Tensor] | None]) -> None:
     """`replacement` gives, for each saved tensor, what is to bring it back. None leaves it."""
-    for saved, tensor in zip(node._raw_saved_tensors, node.saved_tensors, strict=True):
+    try:
+        tensors = node.saved_tensors
+    except RuntimeError:  # One has been changed in place, which only its backward pass may refuse.
+        return
+    for saved, tensor in zip(node._raw_saved_tensors, tensors, strict=True):
         if not saved.unpack_hook and (bring_back := replacement(tensor)):
             saved.register_hooks(functools.partial(_first, bring_back), _called)
 

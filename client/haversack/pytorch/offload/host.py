@@ -50,7 +50,7 @@ class Host:
         self._free: list[Stretch] = []
         self._returned: deque[Stretch] = deque()
         """Filled by finalizers, which may interrupt anything, and so cannot take the lock."""
-        self._lock = threading.Lock()
+        self._lock, self._process = threading.Lock(), os.getpid()
         self._peak, self._has_warned = 0, False
 
     @property
@@ -95,6 +95,8 @@ class Host:
         return peak
 
     def release(self) -> None:
+        if self._process != os.getpid():  # A forked worker cannot use the device.
+            return
         with self._lock:
             if self._slabs and self._free_bytes() == self.pinned_bytes:
                 self._slabs, self._free = [], []
@@ -131,23 +133,37 @@ class Host:
         return False
 
 
-_allowed = Offload(size=0)
-_hosts: dict[torch.device, Host | None] = {}
+class Hosts:
+    """A registration's, one for each device that it has used."""
+
+    def __init__(self, offload: Offload) -> None:
+        self._offload = offload
+        self._hosts: dict[torch.device, Host | None] = {}
+
+    def of(self, device: torch.device) -> Host | None:
+        if device not in self._hosts:
+            size = self._offload.size
+            link = links.link_to(device) if size != 0 else None
+            self._hosts[device] = Host(link, _limit(self._offload), size is None) if link else None
+        return self._hosts[device]
+
+    def release(self) -> None:
+        for each in filter(None, self._hosts.values()):
+            each.release()
 
 
-def allow(offload: Offload) -> None:
-    """From now on. Compiled graphs outlive a registration, so this does too."""
-    global _allowed
-    _allowed = offload
-    _hosts.clear()
+_in_use = Hosts(Offload(size=0))
+
+
+def use(hosts: Hosts) -> None:
+    """From now on. Compiled graphs outlive the last registration, so its hosts do too."""
+    global _in_use
+    _in_use = hosts
 
 
 def of(device: torch.device) -> Host | None:
     """None if offloading is forbidden, or there is nowhere to offload to."""
-    if device not in _hosts:
-        link = links.link_to(device) if _allowed.size != 0 else None
-        _hosts[device] = Host(link, _limit(_allowed), _allowed.size is None) if link else None
-    return _hosts[device]
+    return _in_use.of(device)
 
 
 def _limit(offload: Offload) -> int:

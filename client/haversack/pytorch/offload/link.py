@@ -22,7 +22,7 @@ class Copy(NamedTuple):
     done: Any
     """The event behind it."""
     owner: Any
-    """The stream that began it, whose later work may reuse its memory on the device."""
+    """The stream that uses its memory on the device, before and afterwards."""
 
 
 class Link:
@@ -40,9 +40,11 @@ class Link:
     def pinned(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
-    def copy(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> Copy:
+    def current_stream(self) -> Any:
+        return self._module.current_stream(self.device)
+
+    def copy(self, pairs: Sequence[tuple[Tensor, Tensor]], owner: Any) -> Copy:
         """Each pair is a destination and a source."""
-        owner = self._module.current_stream(self.device)
         # For the kernel that makes a source, and for the last one to use a destination's memory.
         self._side.wait_stream(owner)
         with self._module.stream(self._side):
@@ -53,7 +55,7 @@ class Link:
     def wait(self, copy: Copy, on_device: Tensor) -> None:
         """After this, the device may read, change or free that tensor. The host never waits."""
         copy.owner.wait_event(copy.done)
-        if (current := self._module.current_stream(self.device)) != copy.owner:
+        if (current := self.current_stream()) != copy.owner:
             current.wait_event(copy.done)
             on_device.record_stream(current)
 

@@ -14,13 +14,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from haversack.pytorch.analysis import own_operators
 from haversack.pytorch.analysis.calls import Call
@@ -47,13 +47,14 @@ class _Kept:
         return self._data.clone()
 
 
-class _Collected(threading.local):
-    tickets: list[Tensor] | None = None
+class _Untouched(NamedTuple):
+    ticket: Tensor
 
 
 _Entry = tuple[Parcel | _Kept, Layout]
 _entries: dict[int, _Entry] = {}
-_numbers, _collected = itertools.count(), _Collected()
+_numbers = itertools.count()
+_tickets: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 @torch.library.custom_op("haversack::offload", mutates_args=(), tags=_TAGS)
@@ -68,10 +69,7 @@ def _offload(x: Tensor) -> Tensor:
 @torch.library.custom_op("haversack::wait_offload", mutates_args=(), tags=_TAGS)
 def _wait_offload(leaving: Tensor, x: Tensor) -> Tensor:
     (entry := _entry_of(leaving))[0].release()
-    ticket = _ticket(entry)
-    if _collected.tickets is not None:
-        _collected.tickets.append(ticket)
-    return ticket
+    return _ticket(entry)
 
 
 @torch.library.custom_op("haversack::reload", mutates_args=(), tags=_TAGS)
@@ -108,6 +106,7 @@ def _ticket(entry: _Entry) -> Tensor:
         shape := entry[1].shape, [0] * len(shape)
     )
     weakref.finalize(ticket.untyped_storage(), _entries.pop, number)
+    _tickets.add(ticket.untyped_storage())
     return ticket
 
 
@@ -123,22 +122,27 @@ def _reloaded_bytes(call: Call) -> int:
 
 
 def keeping_tickets(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """A saved-tensor hook may save a copy of a ticket. The graph's node then holds the original."""
+    """The script's saved-tensor hooks get all but the tickets, which a cast would spoil."""
 
     @functools.wraps(compiled, assigned=())
     def run(*args: Any) -> Any:
-        if not runtime.has_saved_tensor_hooks():
+        if (hooks := runtime.saved_tensor_hooks()) is None:
             return compiled(*args)
-        since, _collected.tickets = runtime.next_node_number(), []
-        try:
-            results = compiled(*args)
-            if node := runtime.compiled_node(nodes.tensors_in(results), since):
-                node.metadata["haversack_tickets"] = _collected.tickets
-            return results
-        finally:
-            _collected.tickets = None
+        with saved_tensors_hooks(*map(functools.partial, (_pack, _unpack), hooks)):
+            return compiled(*args)
 
     return run
+
+
+@runtime.untraced
+def _pack(scripts: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    is_ticket = runtime.is_ordinary(tensor) and tensor.untyped_storage() in _tickets
+    return _Untouched(tensor) if is_ticket else scripts(tensor)
+
+
+@runtime.untraced
+def _unpack(scripts: Callable[[Any], Tensor], packed: Any) -> Tensor:
+    return packed.ticket if isinstance(packed, _Untouched) else scripts(packed)
 
 
 for _each in (_offload, _wait_offload, _reload):

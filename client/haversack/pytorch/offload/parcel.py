@@ -7,7 +7,7 @@ before it hands that memory out or lets go of it. So no way of dropping a parcel
 from __future__ import annotations
 
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,19 +19,22 @@ from haversack.pytorch.offload.link import Copy
 class Parcel:
     """The host keeps its copy for as long as the parcel lives, so it can be taken many times."""
 
-    def __init__(self, host: Host, stretches: list[Stretch], data: Tensor) -> None:
+    def __init__(self, host: Host, stretches: list[Stretch], data: Tensor, stream: Any) -> None:
         self._host, self._stretches, self._size = host, stretches, len(data)
         self._process = os.getpid()
         self._on_device: Tensor | None = data
         self._copy: Copy | None = None
-        self._copy = host.link.copy(host.beside(stretches, data))
+        self._copy = host.link.copy(host.beside(stretches, data), stream)
 
     @classmethod
-    def sent(cls, host: Host | None, data: Tensor) -> Parcel | None:
-        """None if the host has no room. Nothing may change `data` before `release` or `take`."""
+    def sent(cls, host: Host | None, data: Tensor, stream: Any = None) -> Parcel | None:
+        """None if the host has no room. Nothing may change `data` before `release` or `take`.
+
+        `stream` is the one that has used `data`, if that is not the current one.
+        """
         if host is None or (stretches := host.take(len(data))) is None:
             return None
-        return cls(host, stretches, data)
+        return cls(host, stretches, data, stream or host.link.current_stream())
 
     def release(self) -> None:
         """Lets go of the device's memory."""
@@ -44,8 +47,8 @@ class Parcel:
         if self._on_device is None:
             link = self._host.link
             data = torch.empty(self._size, dtype=torch.uint8, device=link.device)
-            pairs = self._host.beside(self._stretches, data)
-            self._copy, self._on_device = link.copy([pair[::-1] for pair in pairs]), data
+            pairs = [pair[::-1] for pair in self._host.beside(self._stretches, data)]
+            self._copy, self._on_device = link.copy(pairs, link.current_stream()), data
 
     def take(self) -> Tensor:
         """The bytes, which are then the caller's to change."""

@@ -10,12 +10,25 @@ from haversack.pytorch.compat import runtime
 from haversack.pytorch.offload.host import Host
 from haversack.pytorch.offload.parcel import Layout, Parcel, storage_bytes
 
+# An input that takes less than this share of its storage is a slice of something that stays.
+_LEAST_SHARE = 0.5
+
+
+def is_movable_input(tensor: Tensor) -> bool:
+    """Whether it is an activation that a call may take along. Others may free a weight's memory."""
+    if not (tensor.requires_grad and runtime.is_ordinary(tensor)) or runtime.is_view_of_leaf(
+        tensor
+    ):
+        return False
+    return tensor.numel() * tensor.itemsize >= _LEAST_SHARE * tensor.untyped_storage().nbytes()
+
 
 class Shipment:
     """A call's parcels. It does not keep them alive: they go with the call's autograd graph."""
 
     def __init__(self, host: Host) -> None:
-        self._host = host
+        """Make it on the stream that runs the call."""
+        self.device, self._host, self._stream = host.link.device, host, host.link.current_stream()
         self._storages: weakref.WeakValueDictionary[int, _Storage] = weakref.WeakValueDictionary()
 
     def __bool__(self) -> bool:
@@ -31,7 +44,7 @@ class Shipment:
         if own.nbytes() < link.least_bytes:
             return None
         if (storage := self._storages.get(own.data_ptr())) is None:
-            if (parcel := Parcel.sent(self._host, storage_bytes(tensor))) is None:
+            if (parcel := Parcel.sent(self._host, storage_bytes(tensor), self._stream)) is None:
                 return None
             storage = self._storages[own.data_ptr()] = _Storage(parcel)
         return Offloaded(tensor, storage)

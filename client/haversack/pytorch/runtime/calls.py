@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from haversack.pytorch.compat import nodes, runtime, saved_tensors
 from haversack.pytorch.offload.host import Host
-from haversack.pytorch.offload.saved import Shipment
+from haversack.pytorch.offload.saved import Shipment, is_movable_input
 from haversack.pytorch.runtime.variants import Variants
 from haversack.step.running import RunningCall
 from haversack.step.tracker import Tracker
@@ -28,9 +28,9 @@ def run(
     results = graph.code[call.option.request](*args)
     # A graph may hand on its result only by changing an input.
     node = runtime.compiled_node(results, since) or runtime.compiled_node(args, since)
-    waiting = node and _Waiting(graph, tracker, call, node, host)
+    waiting = node and _Waiting(graph, tracker, call, node)
     if waiting and host:
-        waiting.given, waiting.results = _weak(args), _weak(results)
+        waiting.allow_offloading(Shipment(host), args, results)
     if waiting and graph.returns_logits:
         waiting.logits = weakref.ref(max(nodes.tensors_in(results), key=torch.Tensor.numel))
     tracker.forward_ends(call, waiting)
@@ -38,13 +38,13 @@ def run(
 
 
 def input_bytes(args: Iterable[Any]) -> int:
-    """The bytes of the activations among the arguments, which are those that have a `grad_fn`."""
-    given = [each for each in args if isinstance(each, Tensor) and each.grad_fn]
-    return sum(each.untyped_storage().nbytes() for each in given if runtime.is_ordinary(each))
+    """The bytes of the activations among a call's arguments."""
+    given = [each for each in args if isinstance(each, Tensor) and _is_activation(each)]
+    return sum(storage.nbytes() for storage in {each.untyped_storage() for each in given})
 
 
-def _weak(values: Iterable[Any]) -> list[weakref.ref[Tensor]]:
-    return [weakref.ref(each) for each in values if isinstance(each, Tensor)]
+def _is_activation(tensor: Tensor) -> bool:
+    return tensor.grad_fn is not None and is_movable_input(tensor)
 
 
 class _Waiting:
@@ -56,12 +56,11 @@ class _Waiting:
         tracker: Tracker,
         call: RunningCall,
         node: Any,
-        host: Host | None,
     ) -> None:
-        self._graph, self._tracker, self._call, self._host = graph, tracker, call, host
+        self._graph, self._tracker, self._call = graph, tracker, call
         self._shipment: Shipment | None = None
-        self.given: list[weakref.ref[Tensor]] = []
-        self.results: list[weakref.ref[Tensor]] = []
+        self._weights: list[weakref.ref[Tensor]] = []
+        self._staying: list[weakref.ref[Any]] = []
         self._node = weakref.ref(node, runtime.untraced(lambda _: tracker.call_dropped(call)))
         self._hooks: list[Any] = []
         self.logits: Callable[[], object] = lambda: None
@@ -70,17 +69,27 @@ class _Waiting:
     def is_held(self) -> bool:
         return self._node() is not None
 
+    def allow_offloading(self, shipment: Shipment, args: Iterable[Any], results: Any) -> None:
+        """Weights, masks and the call's own results will stay, since others hold them anyway."""
+        self._shipment, others = shipment, [r for r in results if isinstance(r, Tensor)]
+        for each in args:
+            if isinstance(each, nn.Parameter):  # They are many, so their storages can wait.
+                self._weights.append(weakref.ref(each))
+            elif isinstance(each, Tensor) and not _is_activation(each):
+                others.append(each)
+        # A slice may be gone by the time that its storage matters.
+        storages = (s for each in others for s in runtime.storages_of(each, shipment.device))
+        self._staying = [*map(weakref.ref, storages)]
+
     def send(self) -> bool:
-        """Offload saved tensors. Weights, masks and results stay, since others hold them anyway."""
-        if not (self._host and (node := self._node())):
+        if (shipment := self._shipment) is None or not (node := self._node()):
             return False
-        shipment = self._shipment = Shipment(self._host)
-        given, results = (
-            [t for ref in refs if (t := ref()) is not None] for refs in (self.given, self.results)
-        )
-        staying = [tensor for tensor in given if not tensor.grad_fn] + results
-        device = self._host.link.device
-        addresses = {s.data_ptr() for t in staying for s in runtime.storages_of(t, device)}
+        device, weights = shipment.device, (ref() for ref in self._weights)
+        staying = [
+            s for each in weights if each is not None for s in runtime.storages_of(each, device)
+        ]
+        staying += [storage for ref in self._staying if (storage := ref()) is not None]
+        addresses = {storage.data_ptr() for storage in staying}
 
         def replacement(tensor: Tensor) -> Callable[[], Tensor] | None:
             stays = any(s.data_ptr() in addresses for s in runtime.storages_of(tensor, device))

@@ -95,8 +95,6 @@ class Job:
         self._has_closed = True
         if self._process == os.getpid():
             self._lasting.close()
-            if own_host := host.of(self._device):
-                own_host.release()
 
     def leave_fork(self) -> None:
         """Stop measuring in a forked child, such as a loader's worker, or it records for ever."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from haversack.pytorch.compat import runtime
+from haversack.pytorch.offload.saved import is_movable_input
 from haversack.pytorch.runtime.blocks.rerun import Rerun
 from haversack.pytorch.runtime.blocks.sites import BlockGraph, Site
 from haversack.pytorch.runtime.blocks.state import State
@@ -62,7 +62,7 @@ class Checkpointing:
         if not self._is_first and figures.explains(planned.size):
             return False
         copied = main_bytes if id(main) in freed.copied else 0
-        movable = main_bytes * (main.requires_grad and runtime.is_ordinary(main))
+        movable = main_bytes * is_movable_input(main)
         return figures.add(self._graph.sample(planned.size, freed, copied, movable))
 
     def _parts(self) -> list[nn.Module]:

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from haversack.pytorch.compat import modules, patches, runtime
 from haversack.pytorch.offload import host as hosts
-from haversack.pytorch.offload.saved import Shipment
+from haversack.pytorch.offload.saved import Shipment, is_movable_input
 from haversack.pytorch.runtime.blocks import own_checkpoints, sites, structure
 from haversack.pytorch.runtime.blocks.arguments import tensors_in
 from haversack.pytorch.runtime.blocks.checkpointing import Call, Checkpointing
@@ -139,7 +139,8 @@ class Blocks:
             self._host.block_left()
         nodes = [n for n in nodes_of(tensors_in(results)) if runtime.is_node_since(n, since)]
         waiting = Waiting(tracker, planned, before, nodes) if nodes else None
-        if waiting and rerun and (own_host := hosts.of(graph.device)):
+        own_host = hosts.of(graph.device) if rerun else None
+        if waiting and rerun and own_host and is_movable_input(inputs[0]):
             place = next(n for n, tensor in enumerate(given) if tensor is inputs[0])
             waiting.allow_offloading(rerun, place, Shipment(own_host))
         with self.forgiving():
@@ -160,7 +161,8 @@ class Blocks:
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         arguments = tuple(map(sites.way_of, (*call.args, *call.kwargs.values())))
         is_training = call.module is None or call.module.training
-        way = arguments, len(inputs), inputs[0].dim(), trained, autocast, is_training, kind
+        main = inputs[0].dim(), inputs[0].requires_grad
+        way = arguments, len(inputs), main, trained, autocast, is_training, kind
         return site.graph(way, inputs, self._graphs)
 
     def _checkpointed(
