@@ -36,9 +36,9 @@ CONTEXTS = [
     ("Pythia 6.9B", "Compiled", 150_000, "never"),
     ("Llama 3.1 8B", "Compiled", 500_000, "160GiB"),
     ("Qwen2.5 7B", "Compiled", 500_000, "160GiB"),
-    ("Pythia 6.9B", "Compiled", 400_000, "160GiB"),
+    ("Pythia 6.9B", "Compiled", 500_000, "160GiB"),
     ("Llama 3.1 8B", "Uncompiled", 40_000, "160GiB"),
-    ("Llama 3.1 8B", "Uncompiled, its loss in chunks", 200_000, "160GiB"),
+    ("Llama 3.1 8B", "Uncompiled, its loss in chunks", 240_000, "160GiB"),
 ]
 _OVERLAP_TOKENS, _OVERLAP_MIB = 65_536, 32_000
 _LINK_GIGABYTES = 48

@@ -41,9 +41,11 @@ def configuration(name: str, layers: int | None = None, narrow: int = 1) -> Any:
     )
 
 
-def careful_loss(model: Any, body: Any, tokens: Tensor) -> Tensor:
+def careful_loss(model: Any, body: Any, tokens: Tensor, cache: Any) -> Tensor:
     """In chunks, with the gradients made on the way."""
-    states = body(tokens).last_hidden_state.flatten(0, 1)
+    # Without a cache, `transformers` reads the positions' values to see whether it needs a mask.
+    # The null runtime has no values. Checkpointed layers leave the cache empty.
+    states = body(tokens, past_key_values=cache).last_hidden_state.flatten(0, 1)
     labels = functional.pad(tokens, (0, 1), value=-100)[:, 1:].flatten()
     options = torch.nn.LinearCrossEntropyOptions(
         batch_chunk_size=_ROWS_A_CHUNK, chunking_method=None
@@ -90,7 +92,9 @@ def main() -> None:
             tokens = torch.randint(config.vocab_size, (batch, options.length), device="cuda")
             if len(options.batches) > 1:
                 torch._dynamo.mark_dynamic(tokens, 0)
-            (careful_loss(model, body, tokens) if options.careful else loss_of(tokens)).backward()
+            cache = hf.DynamicCache() if options.uncompiled else None
+            loss = careful_loss(model, body, tokens, cache) if options.careful else loss_of(tokens)
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             peak = torch.cuda.max_memory_allocated()

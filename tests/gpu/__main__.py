@@ -42,7 +42,7 @@ JOBS = {
         NO_EXPANDING,
     ),
     OFFLOADING_BLOCKS: (DEEP | {"layers": 24, "compile": "none"}, None),
-    OFFLOADING_GRAPH: (DEEP | {"layers": 4}, None),
+    OFFLOADING_GRAPH: (DEEP | {"layers": 2, "width": 4096}, None),
     "Decoder, CUDA graphs": (SMALL | {"batch": 32, "mode": "reduce-overhead"}, None),
     "Encoder-decoder by block, lengths vary": (BLOCKS | {"model": "seq2seq", "vary": 1}, None),
 }

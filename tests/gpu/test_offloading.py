@@ -6,9 +6,10 @@ from tests.gpu.runs import JOB, MIB, as_flags, run, traced
 
 SHAPE = {"model": "vit", "width": 256, "layers": 24, "batch": 256, "length": 1024}
 """Each of its blocks has an input of 256 MiB."""
-OFFERED = {"none": 8000, "blocks": 7000, "model": 5000}
+OFFERED = {"none": 8000, "blocks": 7000, "model": 11_000}
 # A whole graph takes long to compile. With few blocks it needs no host, but gains from one.
-WHOLE, WHOLE_FLAGS = {"layers": 3}, ["--memory=auto", "--offload=4GiB"]
+WHOLE = {"layers": 2, "width": 4096, "batch": 24}
+WHOLE_FLAGS = "--memory=auto", "--offload=4GiB", "--no-chunk"
 FAULTS = (
     "no wait for the producer",
     "no wait before freeing",
@@ -39,6 +40,13 @@ def test_pytorchs_sanitizer_finds_a_race_only_if_a_wait_is_removed(tmp_path, fau
     job, _ = traced(tmp_path, OFFERED["none"], "sanitizer", [fault], JOB, *options, checks=False)
     assert "offloads" in job.log
     assert (bool(job.status), "possible data race" in job.log) == (fault != "none",) * 2
+
+
+def test_a_script_with_checkpoints_of_its_own_fits_from_its_first_step(tmp_path):
+    options = as_flags(SHAPE | {"compile": "none", "checkpoints": 1})
+    job = run(tmp_path, OFFERED["none"], JOB, *options).checked()
+    assert job.offloaded
+    assert not job.warnings
 
 
 def test_without_offloading_it_runs_out_of_memory(tmp_path):

@@ -49,6 +49,8 @@ class Params:
     """The calls to expect of a graph whose share of the model cannot be told from its weights."""
     block_margin: float = 0.5
     """A block's passes are taken to need this share of its saved bytes on top of them."""
+    inputs_a_hidden_block: int = 32
+    """A block that cannot be measured yet is taken to need this many times its input's bytes."""
     offloading_aim: float = 0.92
     """A first plan that offloads aims at this share of its room, since more is still to come."""
     bytes_a_logit: int = 10

@@ -147,8 +147,12 @@ class Tracker:
 
     def _make_room(self, call: RunningCall, live: int | None, need: int) -> None:
         if self.is_unforeseen and live is not None and self._profile.host.limit_bytes:
-            if self._profile.graphs[call.graph].is_block:
-                need += int(self._params.block_margin * call.held.backward)
+            graph, params = self._profile.graphs[call.graph], self._params
+            if graph.is_block:
+                need += int(params.block_margin * call.held.backward)
+                # A checkpoint of the script's own, inside the block, hides what the block saves.
+                if call.held.backward <= (given := graph.movable_bytes(call.option, call.size)):
+                    need += params.inputs_a_hidden_block * given
             self.spill(live + need - self._profile.target_bytes)
 
     def _outside(self, readings: list[Reading]) -> tuple[int, ...]:
