@@ -14,6 +14,7 @@ import haversack
 from haversack import HaversackWarning, resources
 from haversack.pytorch.compat import storageless_grad
 from haversack.pytorch.policies import candidates, peak
+from haversack.step import first_step
 from tests.pytorch.steps import Block, blocks
 
 pytestmark = pytest.mark.filterwarnings("error::haversack.HaversackWarning")
@@ -144,6 +145,9 @@ def corrections_made(monkeypatch, errors, steps):
 
     monkeypatch.setattr(candidates, "check", higher)
     monkeypatch.setattr(peak, "corrected", corrected)
+    # With the weights that other tests have left behind, the graph would pass for one of several.
+    first = first_step.first_request
+    monkeypatch.setattr(first_step, "first_request", lambda *a: replace(first(*a), repeats=1))
     with haversack.register(memory=limit, chunk=False):
         train(steps)
     return corrected.call_count

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("error::haversack.HaversackWarning")
 CPU, WIDTH, ROWS, LAYERS = torch.device("cpu"), 32, 2048, 12
 INPUT = 4 * WIDTH * ROWS
 SLOW_WAYS = [pytest.param(way, marks=pytest.mark.slow) for way in ("by block", "whole")]
-WAYS = "uncompiled", "checkpointed", *SLOW_WAYS
+WAYS = "uncompiled", pytest.param("checkpointed", marks=pytest.mark.slow), *SLOW_WAYS
 
 
 @pytest.fixture(autouse=True)
