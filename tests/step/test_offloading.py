@@ -64,3 +64,11 @@ def test_pinned_memory_is_given_back_once_no_step_needs_it():
     assert loop.host.releases == 0
     loop.train(25, *[block] * CALLS, dims=(1, 128))
     assert (loop.host.releases, loop.controller.report.offloaded_bytes) == (1, 0)
+
+
+def test_what_made_way_for_an_unforeseen_call_stays_away_through_its_backward_pass():
+    loop, model = Loop(200 * MB, Device(ENOUGH)), Graph("model", 200 * 1024)
+    loop.train(3, model)
+    loop.train(1, model, model)
+    assert loop.host.record
+    assert max(loop.peaks) <= 200 * MB

@@ -42,13 +42,12 @@ class Offloading:
                 self._in_flight = None if call is self._in_flight else self._in_flight
         return moved
 
-    def backward_begins(self, call: RunningCall, following: RunningCall | None) -> None:
-        """Fetch the tensors of `call`, and of `following`, whose backward pass is expected next."""
+    def fetch(self, call: RunningCall) -> None:
+        """A call's backward pass is near. If its tensors have not left yet, they stay."""
         if call is self._in_flight:
             self._in_flight = None
-        for each in (call, following):
-            if each and each.left is not None and each.saved:
-                each.saved.fetch()
+        if call.left is not None and call.saved:
+            call.saved.fetch()
 
 
 def _send(call: RunningCall) -> bool:

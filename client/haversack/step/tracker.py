@@ -79,19 +79,23 @@ class Tracker:
 
     def backward_begins(self, call: RunningCall, keeps_graph: bool) -> None:
         self.backward_ends(self._in_backward)
-        following = self._waiting_before(call)
+        spare = 0
         if keeps_graph:
             call.retained.append(self._moment)
         elif call.backward is None:
             live = self._mark()
             call.backward, self._in_backward = self._moment, call
-            coming = [c for c in (call, following) if c and c.left is not None and not c.returned]
-            need = call.held.backward - call.held.saved + sum(c.movable_bytes for c in coming)
-            self._make_room(call, live, need)
-            for each in (call, following):
-                if each and each.left is not None:
-                    each.returned = each.returned or self._moment
-        self._offloading.backward_begins(call, following)
+            coming = call.movable_bytes if call.left is not None and not call.returned else 0
+            spare = self._make_room(call, live, call.held.backward - call.held.saved + coming)
+        fetched = [call]
+        # The next call's tensors set out now if the plan has room for them, or the device does.
+        if following := self._waiting_before(call):
+            is_planned = following.option.offloads_saved and not self.is_unforeseen
+            fetched += [following] if is_planned or following.movable_bytes <= spare else []
+        for each in fetched:
+            self._offloading.fetch(each)
+            if each.left is not None and not keeps_graph:
+                each.returned = each.returned or self._moment
 
     def backward_ends(self, call: RunningCall | None) -> None:
         if call is not None and call is self._in_backward:
@@ -145,15 +149,18 @@ class Tracker:
         earlier = (self.calls[number] for number in reversed(range(call.number)))
         return next((each for each in earlier if each.is_waiting), None)
 
-    def _make_room(self, call: RunningCall, live: int | None, need: int) -> None:
-        if self.is_unforeseen and live is not None and self._profile.host.limit_bytes:
-            graph, params = self._profile.graphs[call.graph], self._params
-            if graph.is_block:
-                need += int(params.block_margin * call.held.backward)
-                # A checkpoint of the script's own, inside the block, hides what the block saves.
-                if call.held.backward <= (given := graph.movable_bytes(call.option, call.size)):
-                    need += params.inputs_a_hidden_block * given
-            self.spill(live + need - self._profile.target_bytes)
+    def _make_room(self, call: RunningCall, live: int | None, need: int) -> int:
+        """Offload for a call that no plan covers. Returns the bytes known to be spare beside it."""
+        if not (self.is_unforeseen and live is not None and self._profile.host.limit_bytes):
+            return 0
+        graph, params = self._profile.graphs[call.graph], self._params
+        if graph.is_block:
+            need += int(params.block_margin * call.held.backward)
+            # A checkpoint of the script's own, inside the block, hides what the block saves.
+            if call.held.backward <= (given := graph.movable_bytes(call.option, call.size)):
+                need += params.inputs_a_hidden_block * given
+        spare = self._profile.target_bytes - live - need
+        return spare + self.spill(-spare)
 
     def _outside(self, readings: list[Reading]) -> tuple[int, ...]:
         """Per moment: the peak above the microbatch's start, less what the calls' plans hold."""
