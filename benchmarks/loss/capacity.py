@@ -40,7 +40,7 @@ CONTEXTS = [
     ("Llama 3.1 8B", "Uncompiled", 40_000, "160GiB"),
     ("Llama 3.1 8B", "Uncompiled, its loss in chunks", 240_000, "160GiB"),
 ]
-_OVERLAP_TOKENS, _OVERLAP_MIB = 65_536, 32_000
+_OVERLAP_TOKENS, _OVERLAP_MIB = 65_536, 36_000
 _LINK_GIGABYTES = 48
 
 
