@@ -28,15 +28,16 @@ KNAPSACK = [3, 4, 5], [4, 5, 7], 8
 
 OLD_CLIENT = f"""
 import json, sys, warnings
-import haversack
-from haversack.planning import Planner
-from haversack_solver.knapsack.problem import Problem
+import haversack, torch
 
 with haversack.Client(sys.argv[1]) as client:
-    saved, plan = client.solve(*{KNAPSACK}).saved, client.plan({str(RECORDING)!r}, "80%")
+    saved = client.solve(*{KNAPSACK}).saved
+model = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(6)))
 with warnings.catch_warnings(record=True) as said:
-    in_a_job, where = Planner(sys.argv[1]).solve(Problem.of(*{KNAPSACK}))
-print(json.dumps([haversack.__file__, saved, plan.fits, in_a_job.saved, where, len(said)]))
+    job = haversack.register(sys.argv[1], budget=0.3)
+    torch.compile(model, backend="aot_eager")(torch.randn(512, 16)).sum().backward()
+falls_back = any("in-process instead" in str(each.message) for each in said)
+print(json.dumps([haversack.__file__, saved, len(job.plans), falls_back]))
 """
 
 
@@ -54,12 +55,12 @@ def old_server(release):
     server.kill()
 
 
-def test_its_client_works_with_todays_server(release, start_server):
-    (variables, is_same), target = release, start_server().target
+def test_its_client_works_with_todays_server(release, server):
+    (variables, is_same), target = release, server.target
     printed = subprocess.check_output([sys.executable, "-c", OLD_CLIENT, target], env=variables)
     file, *answers = json.loads(printed)
     assert file != haversack.__file__
-    assert answers == [[0, 2], True, [0, 2], *((target, 0) if is_same else (IN_PROCESS, 1))]
+    assert answers == [[0, 2], 1, not is_same]
 
 
 def test_todays_client_works_with_its_server(old_server):
