@@ -141,8 +141,12 @@ def write(profile: Profile, path: Path) -> None:
 
 def dumps(profile: Profile) -> str:
     step = _Step(
-        *(FORMAT, VERSION, profile.limit_bytes, profile.overhead),
-        *(profile.resident_bytes, profile.carried_bytes),
+        FORMAT,
+        VERSION,
+        profile.limit_bytes,
+        profile.overhead,
+        profile.resident_bytes,
+        profile.carried_bytes,
         {key: _graph_entry(graph) for key, graph in profile.graphs.items()},
         [_pass_entry(seen) for seen in profile.microbatches],
         _Host(*astuple(profile.host)) if profile.host.limit_bytes else None,
@@ -162,7 +166,10 @@ def parse(document: dict[str, Any]) -> Profile:
     except InvalidProblem as error:
         raise InvalidProblem(f"the step is damaged: {error}") from None
     return Profile(
-        *(step.limit_bytes, step.overhead, step.resident_bytes, step.carried_bytes),
+        step.limit_bytes,
+        step.overhead,
+        step.resident_bytes,
+        step.carried_bytes,
         {key: _graph(entry) for key, entry in step.graphs.items()},
         [_microbatch(entry) for entry in step.passes],
         host=HostRoom(*msgspec.structs.astuple(step.host)) if step.host else HostRoom(),
@@ -176,8 +183,15 @@ def _option_entry(option: PlanOption) -> _Option:
     if own := option.growth:
         growth = _Growth(own.dims, own.powers, own.forward, own.saved, own.backward)
     return _Option(
-        *(_Bytes(*astuple(option.held)), option.extent, option.cost, option.recomputed_flops),
-        *(order, option.loss_chunks, growth, [*option.rewrites], option.offloaded_bytes),
+        _Bytes(*astuple(option.held)),
+        option.extent,
+        option.cost,
+        option.recomputed_flops,
+        order,
+        option.loss_chunks,
+        growth,
+        [*option.rewrites],
+        option.offloaded_bytes,
     )
 
 
@@ -188,8 +202,15 @@ def _option(entry: _Option) -> PlanOption:
     if own := entry.growth:
         growth = Growth(own.dims, own.powers, own.forward, own.saved, own.backward)
     return PlanOption(
-        *(_memory(entry.held), entry.extent, entry.cost, entry.recomputed_flops),
-        *(request, entry.loss_chunks, growth, tuple(entry.rewrites), entry.offloaded_bytes),
+        _memory(entry.held),
+        entry.extent,
+        entry.cost,
+        entry.recomputed_flops,
+        request,
+        entry.loss_chunks,
+        growth,
+        tuple(entry.rewrites),
+        entry.offloaded_bytes,
     )
 
 
@@ -199,15 +220,27 @@ def _memory(entry: _Bytes) -> CallMemory:
 
 def _graph_entry(graph: GraphProfile) -> _Graph:
     return _Graph(
-        *(graph.name, graph.gradient_bytes, [*map(_option_entry, graph.options)]),
-        *(graph.flops, graph.extent, graph.returned_bytes, graph.work, graph.input_bytes),
+        graph.name,
+        graph.gradient_bytes,
+        [*map(_option_entry, graph.options)],
+        graph.flops,
+        graph.extent,
+        graph.returned_bytes,
+        graph.work,
+        graph.input_bytes,
     )
 
 
 def _graph(entry: _Graph) -> GraphProfile:
     return GraphProfile(
-        *(entry.name, entry.gradient_bytes, [*map(_option, entry.options)]),
-        *(entry.flops, entry.extent, entry.returned_bytes, entry.work, entry.input_bytes),
+        entry.name,
+        entry.gradient_bytes,
+        [*map(_option, entry.options)],
+        entry.flops,
+        entry.extent,
+        entry.returned_bytes,
+        entry.work,
+        entry.input_bytes,
     )
 
 
