@@ -1,4 +1,9 @@
-"""Reads a table's numbers. The first that allows only one decimal mark settles it for the file."""
+"""Reads a table's numbers. The first that allows only one decimal mark settles it for the file.
+
+Without such a number, `1.234` is a fraction between commas, tabs or bars, and `1,234` is one
+between semicolons. The other way round they are refused, as is a `1.024` that would be a fraction
+of a byte.
+"""
 
 import re
 from decimal import Decimal

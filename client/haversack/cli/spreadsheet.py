@@ -1,4 +1,10 @@
-"""Reads a table of items. A row that is left out, or kept in doubt, gets a note."""
+"""Reads a table of items. A row that is left out, or kept in doubt, gets a note.
+
+A last row labelled `Total`, `Subtotal` or `Grand total` is left out if it is within 1% of both
+columns' sums, or fills only one of them. Those labels are an error in earlier rows. Below two or
+more items, `Sum`, `All`, a few translations and a missing name also mark a total. A last row with
+only the label, or only the sums, is kept.
+"""
 
 import csv
 import functools
