@@ -1,4 +1,9 @@
-"""The path of one call: authenticate, read, share or solve, reply, record."""
+"""The path of one call: authenticate, read, share or solve, reply, record.
+
+Logs and metrics show the code that the caller saw, with two exceptions. An oversized request cannot
+always be told from one that was cancelled while it was sent. And gRPC may cancel the part of a
+burst that is past its backlog, before this module sees it.
+"""
 
 import asyncio
 import functools
