@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -17,6 +18,13 @@ def pytest_addoption(parser):
         default=[],
         help="an interpreter that has only the client installed; may be repeated",
     )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_heap():
+    """Hides what earlier modules left, mostly imports, from collections and counts of tensors."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

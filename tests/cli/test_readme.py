@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.caches import with_shared_kernels
 from tests.cli.command import ROOT
 from tests.servers import free_port
 
@@ -19,7 +20,7 @@ MAKE, FIT, SERVE, PYTHON, HELM = (text for _, text in SNIPPETS)
 
 def shell(script, folder, **variables):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    variables |= {"PATH": path, "no_proxy": "127.0.0.1", "TORCHINDUCTOR_CACHE_DIR": str(folder)}
+    variables |= {"PATH": path, "no_proxy": "127.0.0.1"}
     done = subprocess.run(
         ["bash", "-ec", script],
         cwd=folder,
@@ -32,7 +33,8 @@ def shell(script, folder, **variables):
 
 
 @pytest.fixture
-def project(tmp_path):
+def project(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", with_shared_kernels(tmp_path / "cache"))
     shutil.copy(ROOT / "examples/reference_model.py", tmp_path)
     shutil.copy(ROOT / "examples/plain.py", tmp_path / "train.py")
     return tmp_path

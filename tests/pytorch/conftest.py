@@ -5,15 +5,18 @@ import logging
 import pytest
 import torch
 
+from tests.caches import with_shared_kernels
+
 
 @pytest.fixture(scope="session")
 def compile_cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("compile-cache")
+    with_shared_kernels(cache := tmp_path_factory.mktemp("compile-cache"))
+    return cache
 
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler(compile_cache, monkeypatch):
-    # Kernels are shared within the run, for speed. Whole graphs are not: a hit skips the hook.
+    # Kernels are shared, for speed. Whole graphs are not: a hit skips the hook.
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(compile_cache))
     monkeypatch.setenv("TORCHINDUCTOR_AUTOGRAD_CACHE", "0")
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")

@@ -7,6 +7,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.caches import with_shared_kernels
+
 _FOLDER = Path(__file__).parent
 _TWO_RANKS = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
 _LOOPBACK = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -33,7 +35,8 @@ def run(folder, script, *arguments, flags=(), ranks=1):
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", meter], check=True)
     launcher = [*_TWO_RANKS, *_LOOPBACK] if ranks == 2 else []
     command = ["-m", "haversack", "run", *flags] if flags else []
-    variables = {"LD_PRELOAD": str(meter), "TORCHINDUCTOR_CACHE_DIR": str(folder / "cache")}
+    cache = with_shared_kernels(folder / "cache")
+    variables = {"LD_PRELOAD": str(meter), "TORCHINDUCTOR_CACHE_DIR": cache}
     variables |= {"TORCHINDUCTOR_AUTOGRAD_CACHE": "1", "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(
         [sys.executable, *launcher, *command, _FOLDER / script, *arguments],

@@ -15,6 +15,7 @@ from haversack import HaversackWarning, resources
 from haversack.pytorch.compat import storageless_grad
 from haversack.pytorch.policies import candidates, peak
 from haversack.step import first_step
+from tests.caches import with_shared_kernels
 from tests.pytorch.steps import Block, blocks
 
 pytestmark = pytest.mark.filterwarnings("error::haversack.HaversackWarning")
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("error::haversack.HaversackWarning")
 
 @pytest.fixture(autouse=True)
 def _no_stored_profile(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", with_shared_kernels(tmp_path))
 
 
 def train(steps=3, by_block=False, between=lambda step: None, **options):
@@ -70,7 +71,7 @@ def test_losing_the_server_midway_changes_no_plan_and_no_loss(
     limit, server, expected = tight(), start_server(), train(by_block=by_block)
     with haversack.register(memory=limit, chunk=False) as alone:
         train(by_block=by_block)
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "other"))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", with_shared_kernels(tmp_path / "other"))
     with (
         haversack.register(server.target, memory=limit, chunk=False) as served,
         pytest.warns(HaversackWarning, match="in-process instead"),

@@ -17,6 +17,7 @@ from haversack.pytorch.offload import host
 from haversack.pytorch.offload.parcel import Parcel
 from haversack.pytorch.runtime.cpu_meter import CpuMeter
 from haversack.step.limit import Offload
+from tests.caches import with_shared_kernels
 from tests.pytorch import stand_in
 
 pytestmark = pytest.mark.filterwarnings("error::haversack.HaversackWarning")
@@ -29,7 +30,7 @@ WAYS = "uncompiled", pytest.param("checkpointed", marks=pytest.mark.slow), *SLOW
 
 @pytest.fixture(autouse=True)
 def link(monkeypatch, tmp_path):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", with_shared_kernels(tmp_path))
     yield stand_in.install(monkeypatch)
     host.use(host.Hosts(Offload(0)))
 
