@@ -43,6 +43,6 @@ def _install() -> None:
         if _MARK not in vars(x):
             return stock(x, memory_format)
         layout = stock(torch.empty_strided(x.shape, x.stride(), device="meta"), memory_format)
-        return reinterpret(x.new_empty(0), layout.shape, layout.stride())
+        return reinterpret(x.new_empty(0), tuple(layout.shape), layout.stride())
 
     patches.COERCE_TANGENT.for_good(coerce)
