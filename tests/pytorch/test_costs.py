@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch._inductor import inductor_prims
 from torch.utils.flop_counter import register_flop_formula
 
 import haversack
@@ -57,6 +58,25 @@ def test_the_price_of_a_byte(device, dtype, flops_per_byte):
     call = Call.of(aten.mm.default, (meta(8, 8, dtype=dtype),) * 2, {}, None)
     ratio = device.of_bytes(10**15) / device.of_kernel(call, 10**15, 0)
     assert ratio == pytest.approx(flops_per_byte, rel=0.01)
+
+
+@pytest.mark.parametrize("window", [[3], [3, 3]])
+def test_a_cpu_pools_one_comparison_at_a_time_and_a_gpu_at_the_rate_of_its_memory(window):
+    image, result = meta(8, 64, 64, 64), meta(8, 64, 32, 32)
+    call = Call.of(aten.max_pool2d_with_indices.default, (image, window), {}, (result, result))
+    cpu, gpu = prices._CPU, prices.Prices.reached_of(devices.H100)
+    assert cpu.of_kernel(call, 0, image.nbytes) == cpu.launch + 9 * result.numel() * 1500
+    assert gpu.of_kernel(call, 0, image.nbytes) == gpu.launch + gpu.of_bytes(image.nbytes)
+
+
+def test_only_a_cpu_draws_a_mask_again_sooner_than_it_writes_and_reads_one():
+    drawn, mask = meta(1 << 24, dtype=torch.float32), meta(1 << 24, dtype=torch.bool)
+    call = Call.of(inductor_prims.random, (drawn.shape, meta(), "rand"), {}, drawn)
+
+    def ratio(device):
+        return device.of_kernel(call, 0, drawn.nbytes) / (2 * device.of_access(mask, mask.nbytes))
+
+    assert 0.5 < ratio(prices._CPU) < 1 < ratio(prices.Prices.reached_of(devices.H100))
 
 
 @pytest.mark.parametrize(

@@ -106,8 +106,8 @@ def describe(joint: Joint, early: Collection[fx.Node], backend: Backend) -> Desc
         ],
         # Writing what fusion would not have, and reading what no reader is yet charged for.
         save_costs=[
-            prices.of_bytes(size * ((tensor in fused) + (tensor in fused_again)))
-            for tensor, size in enumerate(sizes)
+            prices.of_access(value, size) * ((tensor in fused) + (tensor in fused_again))
+            for tensor, (value, size) in enumerate(zip(values, sizes, strict=True))
         ],
         scratch_bytes=[
             _scratch(node, in_channels_last(call) if backend.channels_last else call, backend)

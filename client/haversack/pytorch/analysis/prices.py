@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,12 @@ from haversack.pytorch.compat import nodes
 
 # Of a data sheet's rates.
 _ARITHMETIC_REACHED, _BANDWIDTH_REACHED = 2 / 3, 0.9
+# By name: the axes of a window that is given as one number. Inductor's own form lists them all.
+_MAX_POOLS = {
+    "_low_memory_max_pool_with_offsets": 1,
+    "max_pool2d_with_indices": 2,
+    "max_pool3d_with_indices": 3,
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,12 @@ class Prices:
     single_gflops: int
     gigabytes_per_second: int
     launch: int = 2_000_000
+    # A CPU does these one element at a time, so they take far longer than their bytes do.
+    mask_element: int = 0
+    """To write or read one boolean in a kernel of inductor's."""
+    random_number: int = 0
+    pool_comparison: int = 0
+    """For each element of a max pool's window."""
 
     @classmethod
     def on(cls, device: torch.device) -> Prices:
@@ -41,11 +54,17 @@ class Prices:
     def of_bytes(self, count: int) -> int:
         return count * 1000 // self.gigabytes_per_second
 
+    def of_access(self, value: object, size: int) -> int:
+        """To write or read, in a kernel of inductor's, a tensor of `size` bytes."""
+        is_mask = getattr(value, "dtype", None) is torch.bool
+        return max(self.of_bytes(size), size * self.mask_element * is_mask)
+
     def of_kernel(self, call: Call, flops: int, moved_bytes: int) -> int:
         """Its arithmetic or its traffic, whichever takes longer."""
         if call.arguments.get("is_causal") is True:
             flops //= 2
-        return self.launch + max(flops * 1000 // self._gflops(call), self.of_bytes(moved_bytes))
+        arithmetic = flops * 1000 // self._gflops(call) + self._of_scalar_work(call)
+        return self.launch + max(arithmetic, self.of_bytes(moved_bytes))
 
     def of_flops(self, flops: int, width: int, is_convolution: bool) -> int:
         """`width` is the bytes of an element."""
@@ -55,6 +74,18 @@ class Prices:
         """Of a matmul whose result is added up in float32 at least."""
         is_widened = self is _CPU and width == 2
         return self.of_flops(flops * (_WIDENING if is_widened else 1), width, False)
+
+    def _of_scalar_work(self, call: Call) -> int:
+        if not (call.is_builtin and (results := nodes.tensors_in(call.result))):
+            return 0
+        elements = nodes.hint(results[0].numel())
+        if call.name in ("inductor_random", "inductor_randint"):
+            return elements * self.random_number
+        if axes := _MAX_POOLS.get(call.name):
+            window = nodes.hints(call.args[1])
+            size = math.prod(window) if len(window) > 1 else window[0] ** axes
+            return elements * size * self.pool_comparison
+        return 0
 
     def _gflops(self, call: Call) -> int:
         largest = max(call.operands, key=lambda each: nodes.hint(each.numel()), default=None)
@@ -70,6 +101,6 @@ class Prices:
 
 
 # For one core. Ranks on different processors must agree, so no instruction set is looked for.
-_CPU = Prices(50, 50, 50, 5)
+_CPU = Prices(50, 50, 50, 5, mask_element=7000, random_number=11_000, pool_comparison=1500)
 # A CPU multiplies in the type that it sums in. Where 16-bit types are worth using, they are faster.
 _WIDENING = 2
