@@ -1,5 +1,6 @@
 """The flags that several commands share."""
 
+import functools
 from pathlib import Path
 
 import click
@@ -55,12 +56,7 @@ peak = click.option(
     metavar="PEAK",
     help="The most memory that a graph may hold: 20GiB, 40% of the peak without a budget, or min.",
 )
-memory = click.option(
-    "--memory",
-    type=checked(_memory),
-    metavar="MEMORY",
-    help="All that the job's tensors may take on their device: auto, 70GiB, or 90% of the device.",
-)
+memory = functools.partial(click.option, "--memory", type=checked(_memory), metavar="MEMORY")
 offload = click.option(
     "--offload",
     type=checked(_offload),

@@ -41,7 +41,9 @@ def _share(text: str) -> float:
     help="The share of activations to keep, like 0.3.",
 )
 @options.peak
-@options.memory
+@options.memory(
+    help="All that the job's tensors may take on their device: auto, 70GiB, or 90% of the device."
+)
 @options.offload
 @click.option(
     "--compile",

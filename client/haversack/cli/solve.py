@@ -31,7 +31,7 @@ _NO_GRAPH = "needs a graph, which only a recording holds: make one with `haversa
     help="The memory for saved items: a number in the file's units, 20GiB, or 30% of all items'.",
 )
 @options.peak
-@options.memory
+@options.memory(help="All that a recorded step's tensors may take on their device: 70GiB.")
 @options.graph
 @options.target
 @options.effort
