@@ -24,9 +24,10 @@ def against_rivals(device: str, models: tuple[str, ...]) -> None:
         importlib.import_module("benchmarks.dry")  # Before torch.
     from benchmarks.loss import rivals
 
-    rows = [row for model in models or rivals.LAYERS for row in rivals.rows(device, model)]
-    header = ["Model", "Rival", "Its peak, time", "Haversack at that peak", "Chunks"]
-    click.echo(table := markdown(header, rows))
+    columns = {model: rivals.cells(device, model) for model in models or rivals.LAYERS}
+    names = next(iter(columns.values()))
+    rows = [[name, *(cells[name] for cells in columns.values())] for name in names]
+    click.echo(table := markdown(["Rival", *columns], rows))
     fill_in(Path("docs/peak-benchmarks.md"), {f"loss-{device}": table})
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -66,8 +66,8 @@ _WAYS = (
 )
 
 
-def rows(device_name: str, model: str) -> Iterator[list[str]]:
-    """For each rival: its peak and time, and Haversack's when it is asked for that peak."""
+def cells(device_name: str, model: str) -> dict[str, str]:
+    """For each rival: its peak, its time, and Haversack's time when it is asked for that peak."""
     device = DEVICES[device_name]()
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     peaks: list[int] = []
@@ -81,22 +81,15 @@ def rows(device_name: str, model: str) -> Iterator[list[str]]:
         print(model, way.name, peaks[-1], flush=True)
         return len(peaks) - 1
 
-    rivals: dict[str, int | None] = {way.name: step(way, nullcontext()) for way in _WAYS}
-    limits = {name: peaks[number or 0] for name, number in rivals.items()}
-    limits["None, at 60% of stock's peak"] = peaks[0] * 3 // 5
-    ours, chunks = {}, {}
-    for limit in {limit for limit in limits.values() if limit < peaks[0]}:
-        ours[limit] = step(_WAYS[0], registration := haversack.register(peak=limit, offload=False))
-        [plan] = registration.plans
-        assert isinstance(plan, haversack.GraphPlan)
-        chunks[limit] = plan.loss_chunks
+    for way in _WAYS:
+        step(way, nullcontext())
+    ours = {
+        limit: step(_WAYS[0], haversack.register(peak=limit, offload=False))
+        for limit in {peak for peak in peaks if peak < peaks[0]}
+    }
     seconds = device.seconds()
-
-    def cell(number: int | None) -> str:
-        return (
-            "" if number is None else f"{size(peaks[number])}, {seconds[number] / seconds[0]:.2f}"
-        )
-
-    for name, limit in limits.items():
-        used = str(chunks.get(limit) or "")
-        yield [model, name, cell(rivals.get(name)), cell(ours.get(limit)), used]
+    times = [f"{each / seconds[0]:.2f}" for each in seconds]
+    found = {_WAYS[0].name: size(peaks[0])}
+    for way, peak, theirs in zip(_WAYS[1:], peaks[1:], times[1:], strict=False):
+        found[way.name] = f"{size(peak)}: {theirs}, {times[ours.get(peak, 0)]}"
+    return found
