@@ -1,9 +1,11 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
+IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
+# Without bytecode, each process that a test starts would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup test test-slow lint stubs check-stubs test-protobuf-versions fuzz fuzz-models fuzz-jobs load-test
+.PHONY: setup kernels test test-slow lint stubs check-stubs test-protobuf-versions fuzz fuzz-models fuzz-jobs load-test
 
 setup: .venv/ready
 
@@ -12,10 +14,15 @@ setup: .venv/ready
 	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[server]' --requirement requirements/dev.txt
 	touch $@
 
-test: setup
+# Otherwise each process that needs them first would compile them, side by side.
+WARM_UP = $(BIN)/python -c 'from haversack_solver.$(1) import solver; solver.warm_up()'
+kernels: setup
+	$(call WARM_UP,knapsack) & $(call WARM_UP,peak) && wait $$!
+
+test: kernels
 	$(BIN)/pytest -m "not slow" $(IN_PARALLEL)
 
-test-slow: setup
+test-slow: kernels
 	$(BIN)/pytest -m slow $(IN_PARALLEL)
 
 fuzz: setup

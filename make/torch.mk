@@ -1,8 +1,12 @@
 # The demo, and the hook's tests on other releases of torch.
 
+# The oldest and the newest that Haversack accepts without a warning. `latest` works too.
+TORCH_VERSIONS ?= 2.10 2.16
 # One environment for each release, kept between runs. They are CUDA builds of several GB each.
 TORCH_VENVS ?= .tools
-TORCH_VERSIONS ?= 2.10 latest
+# The hook's tests. TORCH_TESTS=tests/pytorch runs all.
+TORCH_TESTS ?= -m "not slow" $(patsubst %,tests/pytorch/test_%.py, \
+	patches registration budget check edges gradients loss memory rowwise)
 
 .PHONY: demo test-torch-versions
 
@@ -11,10 +15,10 @@ demo: setup
 
 test-torch-versions: $(TORCH_VERSIONS:%=test-torch-%)
 
-test-torch-%:
-	$(PYTHON) -m venv $(TORCH_VENVS)/torch-$*
-	$(TORCH_VENVS)/torch-$*/bin/pip install --quiet --upgrade \
-		'$(if $(filter latest,$*),torch,torch==$*.*)' \
+test-torch-%: setup
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(TORCH_VENVS)/torch-$*
+	$(BIN)/uv pip install --quiet --upgrade-package torch --python $(TORCH_VENVS)/torch-$* \
+		'$(if $(filter latest,$*),torch,torch==$*.0)' \
 		--editable '.[server]' --requirement requirements/dev.txt
 	$(TORCH_VENVS)/torch-$*/bin/python -c 'import torch; print("torch", torch.__version__)'
-	$(TORCH_VENVS)/torch-$*/bin/python -m pytest tests/pytorch
+	$(TORCH_VENVS)/torch-$*/bin/python -m pytest $(TORCH_TESTS)

@@ -9,6 +9,8 @@ from tests.servers import Gate, Server, free_port
 # A developer's own settings must not reach the clients and servers under test.
 for name in [name for name in os.environ if name.startswith("HAVERSACK_")]:
     del os.environ[name]
+# Tests run side by side. torch's threads would spin, waiting for a core that another test holds.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def pytest_addoption(parser):

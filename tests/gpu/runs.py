@@ -58,7 +58,7 @@ def start(
 
     With no `flags`, it runs without Haversack.
     """
-    variables = {"TORCHINDUCTOR_CACHE_DIR": str(cache), **(env or {})}
+    variables = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "OMP_WAIT_POLICY": "PASSIVE", **(env or {})}
     if offered_mib is not None:
         variables |= nullgpu.variables(int(offered_mib) + nullgpu.CONTEXT_MIB)
         variables |= {"NULLGPU_QUICK": "" if triton else "1"}

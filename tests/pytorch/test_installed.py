@@ -79,6 +79,9 @@ def test_the_demo_runs_from_a_wheel(repository, tmp_path, pytestconfig):
     assert "no graph was planned" in done.stderr
 
 
-def test_the_job_runs_from_a_git_url(repository, server, tmp_path, pytestconfig):
+def test_a_script_is_fitted_from_a_git_url(repository, server, tmp_path, pytestconfig):
     python = install(f"git+{repository.as_uri()}", tmp_path, pytestconfig.rootpath / "examples")
-    check_job(run(python, "examples/train.py", "--target", server.target, *SHORT, cwd=tmp_path))
+    command = python.with_name("haversack"), "run", "--memory=auto", f"--target={server.target}"
+    before = server.metric("haversack_job_peak_bytes_count")
+    assert "step settled" in run(*command, "examples/plain.py", cwd=tmp_path).stderr
+    assert server.metric("haversack_job_peak_bytes_count") == before + 1
