@@ -7,7 +7,7 @@ A workspace can refuse or cancel a solve. It never changes the answer.
 import contextlib
 import mmap
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,21 +103,33 @@ class Workspace:
             for start in range(0, len(pages), _DISCARD_BYTES):
                 pages.madvise(mmap.MADV_DONTNEED, start, _DISCARD_BYTES)
 
-    @contextlib.contextmanager
-    def scope(self) -> Iterator[None]:
+    def scope(self) -> contextlib.AbstractContextManager[None]:
         """On leaving, by any route, give back all that was allocated or charged inside.
 
         What was allocated outside must not be released inside.
         """
-        held, outer = self.held_bytes, self._arrays
-        self._arrays = {}
-        try:
-            yield
-        finally:
-            for array, pages in list(self._arrays.values()):
-                if pages is not None:
-                    self.release(array)
-            self.held_bytes, self._arrays = held, outer
+        return _Scope(self)
+
+
+class _Scope:
+    """A class, because a generator takes twice as long to enter and leave."""
+
+    __slots__ = ("_held", "_outer", "_workspace")
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+
+    def __enter__(self) -> None:
+        workspace = self._workspace
+        self._held, self._outer = workspace.held_bytes, workspace._arrays
+        workspace._arrays = {}
+
+    def __exit__(self, *_: object) -> None:
+        workspace = self._workspace
+        for array, pages in list(workspace._arrays.values()):
+            if pages is not None:
+                workspace.release(array)
+        workspace.held_bytes, workspace._arrays = self._held, self._outer
 
 
 def _map(nbytes: int) -> mmap.mmap:

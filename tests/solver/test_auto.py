@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from haversack_solver.knapsack import charged, dense, race
+from haversack_solver.knapsack import charged, dense, race, sprint
 from haversack_solver.knapsack.problem import Problem
 from haversack_solver.knapsack.solver import footprint
 from tests.instances import PISINGER, cases, jooken_problem, paper_problem, pisinger_problem
@@ -43,6 +43,23 @@ def test_the_papers_largest_problem_is_small():
     plan = solved(case.memory, case.runtime, case.budget)
     assert plan.optimal
     assert plan.stats.peak_bytes < 1_000_000
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_sprint_gives_the_plan_of_the_race(family):
+    for seed in range(20):
+        problem = generate(family, 5 + 4 * seed, 100, seed)
+        plan = solved(*problem)
+        assert plan.runtime_saved == by_table(*problem)
+        with mock.patch.object(sprint, "_MAX_ITEMS", 0):
+            assert solved(*problem) == plan
+
+
+def test_an_easy_problem_needs_no_race():
+    case = pisinger_problem("uncorrelated", 1000, 1000, 0.5)
+    with mock.patch.object(race.Race, "run") as run:
+        assert solved(case.memory, case.runtime, case.budget).optimal
+    run.assert_not_called()
 
 
 @pytest.fixture(params=SETTINGS)

@@ -31,6 +31,14 @@ def test_any_sequence_of_numbers_is_read(given, dtype):
     assert memory.flags.c_contiguous
 
 
+def test_a_list_is_copied_into_a_read_only_array():
+    given = [1, 2]
+    problem = Problem.of(given, given, 1)
+    given[0] = 7
+    assert problem == Problem.of(np.array([1, 2]), np.array([1, 2]), 1)
+    assert not problem.memory.flags.writeable
+
+
 def test_tensors_are_read():
     torch = pytest.importorskip("torch")
     memory = torch.tensor([0.5, 2], dtype=torch.bfloat16, requires_grad=True)
@@ -80,6 +88,7 @@ def test_budgets_become_plain_numbers_and_survive_a_second_reading(memory, given
         ({"memory": [1, [2]]}, r"memory\[1\] must be a number"),
         ({"memory": [1j, 1]}, r"memory\[0\] must be a number"),
         ({"memory": [2**62, 1]}, r"memory\[1\] takes the total"),
+        ({"memory": [1, 2**64]}, r"memory\[1\] takes the total"),
         ({"memory": [1, 2**63]}, r"memory\[1\] takes the total"),
         ({"memory": [10**400, 0.5]}, r"memory\[0\] takes the total"),
         ({"memory": np.array([1, 2**64 - 1], np.uint64)}, r"memory\[1\] takes the total"),

@@ -194,7 +194,7 @@ def test_dominance_rules_out_an_item_with_too_many_betters():
 @pytest.mark.parametrize("least", [1, 2**40, 2**56])
 def test_sorting_and_the_relaxation_are_exact_where_floats_are_not(least):
     rng = random.Random(least)
-    for n in (1, 2, 3, 17, 60):
+    for n in (1, 2, 3, 17, 60, 65, 300):
         items = as_items(*([least + rng.randrange(9) for _ in range(n)] for _ in range(2)))
         by_weight = sorted(items.tolist(), key=lambda item: (item[0], item[2]))
         sort(items, Workspace(), by_ratio=False)
@@ -206,3 +206,13 @@ def test_sorting_and_the_relaxation_are_exact_where_floats_are_not(least):
         for weight, value, _ in items.tolist():
             total, room = total + Fraction(min(room, weight) * value, weight), max(room - weight, 0)
         assert relaxed_value(items, capacity) == int(total)
+
+
+@pytest.mark.parametrize("largest", [50, 2**30, 2**60])
+def test_sorting_puts_equal_ratios_in_order_of_weight(largest):
+    rng = random.Random(largest)
+    memory = [rng.randint(1, largest) for _ in range(512)]
+    items = as_items(memory, [size * rng.randint(1, 3) for size in memory])
+    expected = sorted(items.tolist(), key=lambda item: (Fraction(item[0], item[1]), item[0]))
+    sort(items, Workspace(), by_ratio=True)
+    assert items.tolist() == expected

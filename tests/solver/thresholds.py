@@ -3,9 +3,10 @@
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from haversack_solver.knapsack import charged, counting, dense, hirschberg, race, search
+from haversack_solver.knapsack import charged, counting, dense, hirschberg, race, search, sprint
 
 _SHORT_ROUNDS = {
+    (sprint, "_MAX_ITEMS"): 0,
     (race, "_FIRST_ROUND"): 1,
     (race, "_RIVAL_START"): 300,
     (race, "_MIN_WIDTH"): 1,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from haversack_solver.jit import Array, Record
-from haversack_solver.knapsack import charged, dense, hirschberg, trail
+from haversack_solver.knapsack import charged, dense, hirschberg, sprint, trail
 from haversack_solver.knapsack.counting import Case
 from haversack_solver.knapsack.items import ITEM, Survey
 from haversack_solver.knapsack.kinds import (
@@ -43,23 +43,40 @@ def choose(
     items: Array, capacity: int, effort: int, chosen: Array, workspace: Workspace
 ) -> tuple[int, int]:
     """Set `chosen[item.index]` for the best set found. Returns its value and an upper bound."""
-    kinds, goal = start(items, capacity, workspace)
-    reduce_cheaply(kinds, goal, workspace)
-    Race(kinds, goal, effort, workspace).run()
+    kinds, goals = _sort_into_kinds(items, workspace)
+    goal, settled = goals[0], False
+    if sprint.suits(len(items), effort):
+        settled = sprint.run(items, kinds, goals, capacity, workspace)
+    else:
+        _make_base(items, kinds, goal, capacity, workspace)
+        reduce_cheaply(kinds, goal, workspace)
+    if not settled:
+        Race(kinds, goal, effort, workspace).run()
     mark_best(kinds, items, chosen)
-    return int(goal["best"]), int(goal["best" if proven(goal) else "bound"])
+    best = int(goal["best"])
+    return best, best if settled or proven(goal) else int(goal["bound"])
 
 
 def start(items: Array, capacity: int, workspace: Workspace) -> tuple[Array, Record]:
     """Sort the items. Returns their kinds and the goal, with the base plan as the best."""
+    kinds, goals = _sort_into_kinds(items, workspace)
+    _make_base(items, kinds, goals[0], capacity, workspace)
+    return kinds, goals[0]
+
+
+def _sort_into_kinds(items: Array, workspace: Workspace) -> tuple[Array, Array]:
+    """Sort the items. Returns room for their kinds, and for one goal."""
     sort(items, workspace, by_ratio=True)
-    kinds = workspace.empty(count_kinds(items), KIND)
-    goal = workspace.empty(1, GOAL)[0]
+    return workspace.empty(count_kinds(items), KIND), workspace.empty(1, GOAL)
+
+
+def _make_base(
+    items: Array, kinds: Array, goal: Record, capacity: int, workspace: Workspace
+) -> None:
     group(items, kinds)
     workspace.check()
     open_all(kinds, goal, capacity)
     take_greedily(kinds, goal)
-    return kinds, goal
 
 
 def warm_up() -> None:

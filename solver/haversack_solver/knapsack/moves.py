@@ -49,8 +49,14 @@ def list_moves(kinds: Array, goal: Record, moves: Array, drops: int) -> None:
     for sign in range(-1, 2, 2):
         out, start = drops if sign > 0 else drops - 1, goal.pivot
         while 0 <= start < len(kinds):
+            if (kinds[start].adds if sign > 0 else kinds[start].drops) == 0:
+                start += sign
+                continue
+            # The kinds that were passed over may tie with this one.
+            while start != goal.pivot and _tied_with_next(kinds, start - sign, sign):
+                start -= sign
             end = start + sign
-            while 0 <= end < len(kinds) and tied(kinds[min(start, end)], kinds[max(start, end)]):
+            while 0 <= end < len(kinds) and _tied_with_next(kinds, end - sign, sign):
                 end += sign
             out = _list_tied(kinds, start, end, sign, moves, out)
             start = end
@@ -58,6 +64,12 @@ def list_moves(kinds: Array, goal: Record, moves: Array, drops: int) -> None:
     last.weight, last.value, last.kind, last.copies = 1, 0, 0, 0
     for i in range(len(moves)):
         moves[i].below, moves[i].above = i - 1, i + 1
+
+
+@helper
+def _tied_with_next(kinds: Array, k: int, sign: int) -> bool:
+    first = min(k, k + sign)
+    return tied(kinds[first], kinds[first + 1])
 
 
 @helper

@@ -14,6 +14,8 @@ from haversack_solver.knapsack.problem import TOLERANCE, Problem
 from haversack_solver.stats import Stats
 
 _BATCH = 1 << 15
+_FEW = 64
+"""Python adds up this many integers in less time than NumPy takes to start."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,9 @@ def checked_plan(
 
 def total(values: NDArray[Any], pause: Callable[[], None] | None) -> int | float:
     """The sum, correctly rounded: NumPy's float sum may differ from one CPU to the next."""
-    return int(values.sum()) if values.dtype.kind == "i" else math.fsum(_numbers(values, pause))
+    if values.dtype.kind != "i":
+        return math.fsum(_numbers(values, pause))
+    return int(sum(values.tolist()) if len(values) <= _FEW else values.sum())
 
 
 def _numbers(array: NDArray[Any], pause: Callable[[], None] | None) -> Iterable[Any]:

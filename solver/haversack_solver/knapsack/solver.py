@@ -9,7 +9,7 @@ import numpy as np
 
 from haversack_solver.errors import Error
 from haversack_solver.jit import Array
-from haversack_solver.knapsack import auto, hirschberg
+from haversack_solver.knapsack import auto, hirschberg, sorting
 from haversack_solver.knapsack.items import ITEM, Survey, gather, relaxed_value, survey
 from haversack_solver.knapsack.plan import Plan, checked_plan, total
 from haversack_solver.knapsack.problem import DEFAULT_EFFORT, DEFAULT_SCALE, TOLERANCE, Problem
@@ -19,7 +19,6 @@ from haversack_solver.knapsack.scaling import (
     grid_weights,
     integer_values,
 )
-from haversack_solver.knapsack.sorting import sort, sort_bytes
 from haversack_solver.stats import Stats
 from haversack_solver.workspace import Footprint, Workspace
 
@@ -84,6 +83,7 @@ def footprint(problem: Problem) -> Footprint:
 
 def warm_up() -> None:
     """Compile every kernel, or load it from the cache, so that no request has to."""
+    sorting.warm_up()
     auto.warm_up()
     hirschberg.warm_up()
     for problem in (
@@ -163,16 +163,16 @@ def _relaxation(problem: Problem, workspace: Workspace) -> int | float:
     # Room for every item is taken, so that the footprint needs no second scaling to be exact.
     n = len(problem.memory)
     unused = n - scaled.totals.items
-    workspace.charge(unused * ITEM.itemsize + sort_bytes(unused))
+    workspace.charge(unused * ITEM.itemsize + sorting.sort_bytes(unused))
     items = scaled.gather(workspace.empty(n, np.bool_), workspace)
-    sort(items, workspace, by_ratio=True)
+    sorting.sort(items, workspace, by_ratio=True)
     value = scaled.totals.free_value + int(relaxed_value(items, scaled.capacity))
     return scaled.values.runtime_bound(value)
 
 
 def _relaxation_bytes(problem: Problem) -> int:
     n = len(problem.memory)
-    return n * (ITEM.itemsize + 1) + sort_bytes(n)
+    return n * (ITEM.itemsize + 1) + sorting.sort_bytes(n)
 
 
 def _verdict(

@@ -1,18 +1,25 @@
 """An exact sort of items that is nearly as fast as NumPy's, and can be cancelled.
 
-NumPy sorts them by a rounded key. A merge sort with exact comparisons then repairs that order,
-which costs little where it was right. The rounding has no effect on the result.
+NumPy sorts them by a rounded key, and once more by weight where many ratios tie. A merge sort with
+exact comparisons then repairs that order, which costs little where it was right. The rounding has
+no effect on the result.
 """
 
 import numpy as np
 
 from haversack_solver.jit import Array, Record, helper, kernel, product_less
 from haversack_solver.knapsack.items import ITEM
-from haversack_solver.knapsack.problem import MAX_ITEMS
 from haversack_solver.workspace import Workspace
 
-_PLACE_MASK = (1 << MAX_ITEMS.bit_length()) - 1
+_FEW_ITEMS = 64
+"""Up to this many, the merge sort alone is quicker than the calls that would prepare for it."""
+_ITEMS_PER_MISPLACED_TIE = 16
+"""With fewer items than this for each tie that is out of order, NumPy sorts the ties too."""
 _SLICE = 1 << 19
+_KEY_BITS = 63
+# Less the bits of 1.0, those of a weight as a float are a number of this length.
+_BITS_OF_ONE = 1023 << 52
+_WEIGHT_BITS = 58
 
 
 def sort_bytes(items: int) -> int:
@@ -23,12 +30,8 @@ def sort(items: Array, workspace: Workspace, *, by_ratio: bool) -> None:
     """Sort by falling value per weight if asked, then by rising weight, then by index."""
     keys = workspace.empty(len(items), np.int64)
     spare = workspace.empty(len(items), ITEM)
-    _make_keys(items, by_ratio, keys.view(np.float64), keys, spare)
-    workspace.check()
-    keys.sort()
-    for start in range(0, len(items), _SLICE):
-        workspace.check()
-        _fetch(spare, keys, items, start, min(start + _SLICE, len(items)))
+    if len(items) > _FEW_ITEMS:
+        _sort_roughly(items, keys, spare, by_ratio, workspace)
     width = 1
     while width < len(items):
         workspace.check()
@@ -37,19 +40,72 @@ def sort(items: Array, workspace: Workspace, *, by_ratio: bool) -> None:
     workspace.release(keys)
 
 
+def warm_up() -> None:
+    """Sort enough items of one ratio, in the wrong order, to run every kernel."""
+    items = np.array([(size, size, 0) for size in range(2 * _FEW_ITEMS, 0, -1)], ITEM)
+    sort(items, Workspace(), by_ratio=True)
+
+
+def _sort_roughly(
+    items: Array, keys: Array, spare: Array, by_ratio: bool, workspace: Workspace
+) -> None:
+    floats, place_bits = keys.view(np.float64), len(items).bit_length()
+    _make_keys(items, by_ratio, place_bits, floats, keys, spare)
+    misplaced = _sort_by_keys(spare, keys, place_bits, items, workspace)
+    if by_ratio and misplaced * _ITEMS_PER_MISPLACED_TIE > len(items):
+        _make_keys_for_ties(items, place_bits, floats, keys, spare)
+        _sort_by_keys(spare, keys, place_bits, items, workspace)
+
+
+def _sort_by_keys(
+    source: Array, keys: Array, place_bits: int, target: Array, workspace: Workspace
+) -> int:
+    """Returns how many items follow a heavier one with the same rounded key."""
+    workspace.check()
+    keys.sort()
+    misplaced = 0
+    for start in range(0, len(keys), _SLICE):
+        workspace.check()
+        misplaced += _fetch(source, keys, place_bits, target, start, min(start + _SLICE, len(keys)))
+    return misplaced
+
+
 @kernel
-def _make_keys(items: Array, by_ratio: bool, floats: Array, keys: Array, copy: Array) -> None:
+def _make_keys(
+    items: Array, by_ratio: bool, place_bits: int, floats: Array, keys: Array, copy: Array
+) -> None:
     """Positive floats sort like their bits. The lowest bits give way to the item's place."""
     for i in range(len(items)):
         floats[i] = items[i].weight / (items[i].value if by_ratio else 1)
-        keys[i] = keys[i] & ~_PLACE_MASK | i
+        keys[i] = keys[i] >> place_bits << place_bits | i
         copy[i] = items[i]
 
 
 @kernel
-def _fetch(source: Array, keys: Array, target: Array, start: int, end: int) -> None:
+def _make_keys_for_ties(
+    items: Array, place_bits: int, floats: Array, keys: Array, copy: Array
+) -> None:
+    """Replace each sorted key by the rank of its ratio, then the rounded weight, then the place."""
+    weight_bits = _KEY_BITS - 2 * place_bits
+    rank, previous = 0, keys[0] >> place_bits
+    for i in range(len(items)):
+        ratio = keys[i] >> place_bits
+        rank, previous = rank + int(ratio != previous), ratio
+        floats[i] = items[i].weight
+        weight = (keys[i] - _BITS_OF_ONE) >> (_WEIGHT_BITS - weight_bits)
+        keys[i] = (rank << weight_bits | weight) << place_bits | i
+        copy[i] = items[i]
+
+
+@kernel
+def _fetch(source: Array, keys: Array, place_bits: int, target: Array, start: int, end: int) -> int:
+    misplaced, last_key, last_weight = 0, -1, 0
     for i in range(start, end):
-        target[i] = source[keys[i] & _PLACE_MASK]
+        key, item = keys[i] >> place_bits, source[keys[i] & ((1 << place_bits) - 1)]
+        misplaced += int((key == last_key) & (item.weight < last_weight))
+        last_key, last_weight = key, item.weight
+        target[i] = item
+    return misplaced
 
 
 @kernel
