@@ -6,13 +6,13 @@ import click
 
 from benchmarks import journal
 from benchmarks.knapsack import results, worker
-from benchmarks.knapsack.machine import MACHINE_SUITES
 from benchmarks.knapsack.solvers import PEERS, SOLVERS
+from benchmarks.knapsack.startup import START_UP, start_up
 from benchmarks.knapsack.suites import SUITES
 from benchmarks.knapsack.tables import TABLES, Data
 from benchmarks.pages import fill_in
 
-_NAMES = [*SUITES, *MACHINE_SUITES]
+_NAMES = [*SUITES, START_UP]
 _EXISTING = click.Path(exists=True, path_type=Path)
 _results_option = click.option(
     "--results", "path", type=Path, default="build/knapsack.jsonl", show_default=True
@@ -35,8 +35,8 @@ def run(
 ) -> None:
     """Measure the given suites, or all of them, and print their tables."""
     for name in suites or _NAMES:
-        if name in MACHINE_SUITES:
-            for result in MACHINE_SUITES[name]():
+        if name == START_UP:
+            for result in start_up():
                 journal.append(path, result)
             continue
         suite = SUITES[name]
@@ -47,7 +47,10 @@ def run(
             if not only or solver in only:
                 cap = suite.peer_seconds if solver in PEERS else suite.own_seconds
                 worker.measure(name, solver, cases, cap, peers, path)
-    data = Data(results.load(path) if path.exists() else [], {})
+    _print_tables(Data(results.load(path) if path.exists() else [], {}))
+
+
+def _print_tables(data: Data) -> None:
     for name, table in TABLES.items():
         if rows := table(data):
             click.echo(f"\n{name}\n\n{rows}")
@@ -58,7 +61,7 @@ def run(
 @click.option("--docs", type=_EXISTING, default="docs", show_default=True)
 @_results_option
 def report(combo: Path | None, docs: Path, path: Path) -> None:
-    """Rewrite the tables in benchmarks.md, and the plots, that there are results for."""
+    """Rewrite the tables in benchmarks.md, and the plot, that there are results for."""
     from benchmarks.knapsack import plots
 
     if not path.exists():
@@ -66,6 +69,7 @@ def report(combo: Path | None, docs: Path, path: Path) -> None:
     data = Data(results.load(path), results.load_combo(combo) if combo else {})
     fill_in(docs / "benchmarks.md", {name: table(data) for name, table in TABLES.items()})
     plots.draw(data, docs / "images")
+    _print_tables(data)
 
 
 if __name__ == "__main__":

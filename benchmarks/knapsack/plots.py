@@ -1,25 +1,19 @@
-"""Results as pictures. A plot is drawn only if it has results."""
+"""Results as a picture, which is drawn only if each of its suites has results."""
 
 from pathlib import Path
-from statistics import median
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from benchmarks.knapsack.solvers import AUTO, SOLVERS
-from benchmarks.knapsack.suites import PAPER_SIZES
-from benchmarks.knapsack.tables import Data, finished
+from benchmarks.knapsack.tables import Data
 
 _TITLES = {"models": "Real models", "ties": "Ties", "classical": "Classical", "jooken": "Jooken"}
 
 
 def draw(data: Data, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
-    if data.of("paper"):
-        figure = Figure((7.5, 3.8), layout="constrained")
-        _paper(figure.subplots(), data)
-        _save(figure, folder / "knapsack-paper.png")
     if all(data.of(suite) for suite in _TITLES):
         figure = Figure((10, 6.5), layout="constrained")
         for axes, suite in zip(figure.subplots(2, 2).flat, _TITLES, strict=True):
@@ -40,31 +34,14 @@ def _colour(solver: str) -> str:
     return "black" if solver == AUTO else f"C{list(SOLVERS).index(solver) - 2}"
 
 
-def _paper(axes: Axes, data: Data) -> None:
-    for solver in SOLVERS:
-        points = [
-            (n, 1e3 * median(result.seconds for result in done))
-            for n, _ in PAPER_SIZES
-            if (done := finished(data.of("paper", solver, f"paper-{n}-")))
-        ]
-        if points:
-            axes.loglog(*zip(*points, strict=True), "o-", color=_colour(solver), label=solver)
-    sizes = [n for n, _ in PAPER_SIZES]
-    axes.set_xticks(sizes, [f"{n:,}\nW = {w / 1e8}e8" for n, w in PAPER_SIZES])
-    axes.set_xticks([], minor=True)
-    axes.set(title="The paper's sizes", xlabel="Items", ylabel="Median time (ms)")
-
-
 def _optima(axes: Axes, data: Data, suite: str) -> None:
     """For each time, how many cases each solver answers optimally within it."""
     for solver in SOLVERS:
-        done = finished(data.of(suite, solver))
-        pairs = zip(done, data.gaps(done), strict=True)
-        times = [result.seconds for result, gap in pairs if gap == 0 and not result.excess]
+        times = [result.seconds for result in data.optimal(data.of(suite, solver))]
         _steps(axes, times, solver, _colour(solver))
     cases = [result.case for result in data.of(suite, AUTO)]
     _steps(axes, [time for case in cases if (time := data.combo.get(case))], "COMBO", "C9")
-    axes.set(xscale="log", xlim=(0.01, 2000), ylim=(0, len(cases) * 1.04))
+    axes.set(xscale="log", xlim=(0.005, 1000), ylim=(0, len(cases) * 1.04))
     axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))
     title = f"{_TITLES[suite]}: {len(cases)} cases"
     axes.set(title=title, xlabel="Time (ms)", ylabel="Cases solved optimally")

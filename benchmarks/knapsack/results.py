@@ -16,10 +16,12 @@ class Result:
     solver: str
     outcome: str = FINISHED
     seconds: float = 0.0
+    solving_seconds: float = 0.0
+    """Haversack's `stats.seconds`, which leaves out reading the lists and building the plan."""
     peak_bytes: int = 0
     """The growth of resident memory."""
     value: int = 0
-    """The runtime saved, or for a kernel the cells that it wrote."""
+    """The runtime saved."""
     excess: int = 0
     """Memory over the budget."""
     bound: int | None = None

@@ -14,6 +14,7 @@ from tests.instances import Case
 class Answer(NamedTuple):
     saved: Sequence[int]
     bound: int | None = None
+    solving_seconds: float = 0.0
 
 
 Call = Callable[[], Answer]
@@ -24,7 +25,7 @@ def _haversack(method: str, case: Case) -> Call:
 
     def call() -> Answer:
         plan = haversack.solve(case.memory, case.runtime, case.budget, method=method)
-        return Answer(plan.saved, int(plan.upper_bound))
+        return Answer(plan.saved, int(plan.upper_bound), plan.stats.seconds)
 
     return call
 
@@ -86,4 +87,6 @@ SOLVERS: dict[str, Callable[[Case], Call]] = {
     "ortools-bb": _branch_and_bound,
     "ortools-cpsat": _cp_sat,
 }
+EXACT_PEERS = ("ortools-bb", "ortools-cpsat")
+"""Those that prove their answers."""
 PEERS = tuple(name for name in SOLVERS if name not in (AUTO, HIRSCHBERG))

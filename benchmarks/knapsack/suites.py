@@ -8,15 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.knapsack.solvers import AUTO, HIRSCHBERG, PEERS
+from benchmarks.knapsack.solvers import AUTO, EXACT_PEERS, HIRSCHBERG, PEERS
 from tests import instances
 from tests.instances import Case
 
-PAPER_SIZES = ((100, 140_000_000), (500, 200_000_000), (1000, 300_000_000), (2000, 380_000_000))
-GROWTH_ITEMS = (10**4, 10**5, 10**6)
-GROWTH_SIZES = (10**4, 10**7)
-CORRELATED = ("strongly-correlated", "almost-strongly-correlated")
-CORRELATED_SIZES = ((200, 10**7), (1500, 10**4), (1500, 10**6), (10_000, 10**5))
+PROOF_SECONDS = 5
+_PAPERS_LARGEST = (2000, 380_000_000)
+_GROWTH_ITEMS = (10**4, 10**5, 10**6)
+_GROWTH_LARGEST = 10**7
 _PYTORCH_CELLS_PER_UNIT = 10_000
 
 
@@ -24,13 +23,13 @@ class Suite(NamedTuple):
     cases: Callable[[Path | None], list[Case]]
     """Takes the folder of public instances."""
     solvers: tuple[str, ...] = (AUTO, *PEERS)
-    peer_seconds: float = 5
+    peer_seconds: float = 1
     own_seconds: float = 120
 
 
-def _paper(*sizes: tuple[int, int], seeds: int = 1) -> list[Case]:
+def _paper(n: int, capacity: int, seeds: int = 1) -> list[Case]:
     """In units that make PyTorch's table exactly W + 1 cells wide."""
-    cases = (instances.paper_problem(*size, seed) for size in sizes for seed in range(seeds))
+    cases = (instances.paper_problem(n, capacity, seed) for seed in range(seeds))
     return [dataclasses.replace(case, bytes_per_unit=_PYTORCH_CELLS_PER_UNIT) for case in cases]
 
 
@@ -46,18 +45,8 @@ def _public(folder: Path | None, *, jooken: bool) -> list[Case]:
 
 
 def _growth() -> list[Case]:
-    sizes = itertools.product(GROWTH_ITEMS, GROWTH_SIZES)
-    return [instances.pisinger_problem("uncorrelated", n, largest, 0.5) for n, largest in sizes]
-
-
-def _correlated() -> list[Case]:
-    """The two families take turns, so that a change in the machine's speed affects both."""
-    return [
-        instances.pisinger_problem(family, n, largest, (seed + 0.5) / 20, seed)
-        for n, largest in CORRELATED_SIZES
-        for seed in range(20)
-        for family in CORRELATED
-    ]
+    problem = instances.pisinger_problem
+    return [problem("uncorrelated", n, _GROWTH_LARGEST, 0.5) for n in _GROWTH_ITEMS]
 
 
 def _generated_classical() -> list[Case]:
@@ -87,19 +76,22 @@ def _generated_jooken() -> list[Case]:
 
 
 SUITES = {
-    "paper": Suite(lambda _: _paper(*PAPER_SIZES, seeds=3)),
+    "models": Suite(lambda _: instances.cases("models")),
+    "ties": Suite(lambda _: instances.cases("ties")),
+    "classical": Suite(lambda folder: _public(folder, jooken=False)),
+    "jooken": Suite(lambda folder: _public(folder, jooken=True)),
+    "paper": Suite(lambda _: _paper(*_PAPERS_LARGEST, seeds=3), (AUTO, *EXACT_PEERS)),
+    "generated-classical": Suite(
+        lambda _: _generated_classical(), (AUTO,), own_seconds=PROOF_SECONDS
+    ),
+    "generated-jooken": Suite(lambda _: _generated_jooken(), (AUTO,), own_seconds=PROOF_SECONDS),
+    "growth": Suite(lambda _: _growth(), (AUTO,)),
     "hirschberg": Suite(
-        lambda _: _paper((100, 38_000_000), (100, 380_000_000)),
+        lambda _: _paper(100, 38_000_000),
         (HIRSCHBERG, AUTO, "torch-hirschberg", "torch-dp"),
         peer_seconds=300,
     ),
-    "largest": Suite(lambda _: _paper(PAPER_SIZES[-1]), (HIRSCHBERG, AUTO), own_seconds=900),
-    "models": Suite(lambda _: instances.cases("models"), peer_seconds=1),
-    "ties": Suite(lambda _: instances.cases("ties"), peer_seconds=2),
-    "classical": Suite(lambda folder: _public(folder, jooken=False), peer_seconds=2),
-    "jooken": Suite(lambda folder: _public(folder, jooken=True), peer_seconds=2),
-    "generated-classical": Suite(lambda _: _generated_classical(), (AUTO,), own_seconds=5),
-    "generated-jooken": Suite(lambda _: _generated_jooken(), (AUTO,), own_seconds=5),
-    "correlated": Suite(lambda _: _correlated(), (AUTO,)),
-    "growth": Suite(lambda _: _growth(), (AUTO,)),
+    "largest": Suite(lambda _: _paper(*_PAPERS_LARGEST), (HIRSCHBERG, AUTO), own_seconds=900),
 }
+COMPARED = ("models", "ties", "classical", "jooken")
+"""The suites that every solver runs."""

@@ -21,8 +21,8 @@ from tests.instances import Case, paper_problem
 
 MEMORY_CAP = 16 << 30
 _SETUP_SECONDS = 30
-_MOST_RUNS = 9
-_REPEAT_SECONDS = 0.1
+_MOST_RUNS = 51
+_REPEAT_SECONDS = 0.05
 _WARM_UP = paper_problem(20, 1000)
 
 
@@ -71,6 +71,7 @@ def _measure_case(blank: Result, case: Case, cap: float, out: Path) -> None:
     resident.reset_peak()
     before, peak = resident.status("VmRSS"), 0
     times: list[float] = []
+    solving_times = []
     while len(times) < _MOST_RUNS and sum(times) < _REPEAT_SECONDS:
         signal.setitimer(signal.ITIMER_REAL, cap)
         started = time.perf_counter()
@@ -82,10 +83,12 @@ def _measure_case(blank: Result, case: Case, cap: float, out: Path) -> None:
             return
         times.append(time.perf_counter() - started)
         signal.setitimer(signal.ITIMER_REAL, 0)
+        solving_times.append(answer.solving_seconds)
         peak = peak or max(resident.status("VmHWM") - before, 1)
     result = dataclasses.replace(
         blank,
         seconds=statistics.median(times),
+        solving_seconds=statistics.median(solving_times),
         peak_bytes=peak,
         value=sum(case.runtime[i] for i in answer.saved),
         excess=max(sum(case.memory[i] for i in answer.saved) - case.budget, 0),
