@@ -5,4 +5,4 @@ This package is internal; programs use `haversack`.
 
 # Changes whenever some request may get a different plan. Ranks that disagree about what to
 # recompute can hang a job, so a registration accepts plans only from its own revision.
-REVISION = 2
+REVISION = 3

@@ -6,15 +6,15 @@ The target is set just below the optimum, where a reduction that is off by one l
 import itertools
 import random
 from fractions import Fraction
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from haversack_solver.knapsack import auto, charged, counting, dense, dominance
+from haversack_solver.knapsack import auto, charged, counting, dense, dominance, pairing
 from haversack_solver.knapsack.items import ITEM, relaxed_value
 from haversack_solver.knapsack.kinds import SPAN, list_open, take_greedily, tighten
 from haversack_solver.knapsack.moves import count_moves
-from haversack_solver.knapsack.probe import probe
 from haversack_solver.knapsack.reduction import proven, reduce_cheaply, reduce_deeply
 from haversack_solver.knapsack.search import Order, Search
 from haversack_solver.knapsack.sorting import sort
@@ -137,26 +137,20 @@ def test_a_search_has_a_true_bound_after_every_step(trials, order):
 
 
 @pytest.mark.parametrize("order", Order)
-def test_pairing_and_thinning_find_real_plans(trials, order):
+def test_pairing_and_thinning_find_real_plans(trials, order, monkeypatch):
+    monkeypatch.setattr(pairing, "_MOVES_PER_SPREAD_PAIR", 1)
     for number, trial in enumerate(trials):
         thin = number % 2
         search = trial.search(order, width=2) if thin else trial.search(order)
         while not search.finished:
             search.pair_far()
             trial.assert_sound()
+            search.pair_spread()
+            trial.assert_sound()
             search.pair()
             trial.assert_sound()
             search.run(search.work + 1)
         assert thin or trial.goal["best"] == trial.optimum
-
-
-@pytest.mark.parametrize("offset", [-1, 0, 1])
-def test_a_probe_finds_the_optimum_or_bounds_it(trials, offset):
-    for trial in trials:
-        aim = max(trial.optimum + offset, int(trial.goal["target"]))
-        _, settled = probe(trial.kinds, trial.goal, aim, PLENTY, PLENTY, trial.workspace)
-        trial.assert_sound()
-        assert trial.goal["bound"] == trial.optimum or not settled
 
 
 @pytest.mark.parametrize("allowance", [1, PLENTY])
@@ -183,6 +177,18 @@ def test_counting_proves_what_the_relaxation_cannot():
     assert trial.goal["bound"] > 300
     trial.apply(counting)
     assert trial.goal["bound"] == trial.optimum == 231
+
+
+@pytest.mark.parametrize("family", ["correlated", "inverse"])
+def test_counting_finds_the_constant_in_a_few_trials(family):
+    for seed in range(10):
+        memory, runtime, budget = generate(family, 300, 10**9, seed)
+        workspace = Workspace()
+        kinds, goal = auto.start(as_items(memory, runtime), budget, workspace)
+        with mock.patch.object(counting, "_relax", wraps=counting._relax) as relax:
+            cases = reduce_deeply(kinds, goal, PLENTY, workspace)[2]
+        assert proven(goal) or [case.fee for case in cases] == [runtime[0] - memory[0]]
+        assert relax.call_count <= 12
 
 
 def test_dominance_rules_out_an_item_with_too_many_betters():

@@ -7,12 +7,12 @@ from haversack_solver import REVISION
 from haversack_solver.peak.problem import GraphProblem
 from haversack_solver.peak.solver import solve
 from haversack_solver.workspace import Workspace
-from tests.instances import cases
+from tests.instances import cases, pisinger_problem
 from tests.solver import sweep
 from tests.solver.oracle import FAMILIES, generate, solved
 
-DIGESTS = {1: "f4eb7a48e8d80fb7", 2: "872f9eb1ec92cfb5"}
-FULL_SIZE_DIGESTS = {2: "1685fc10bb1f6512"}
+DIGESTS = {1: "f4eb7a48e8d80fb7", 2: "872f9eb1ec92cfb5", 3: "15a9e4a7b1ce800b"}
+FULL_SIZE_DIGESTS = {2: "1685fc10bb1f6512", 3: "1685fc10bb1f6512"}
 """Add a line for each revision. Never change one that has been released."""
 
 
@@ -24,6 +24,9 @@ def plans(threads):
             for effort in (0, 50_000, 4_000_000):
                 yield solved(*generate(family, n, largest, 0), effort=effort, threads=threads)
         yield solved(*generate(family, 200, 10**4, 0), method="hirschberg", threads=threads)
+    for family in ("uncorrelated", "weakly-correlated"):
+        case = pisinger_problem(family, 2000, 1000, 0.5)
+        yield solved(case.memory, case.runtime, case.budget, threads=threads)
     yield from sweep.plans()
 
 

@@ -15,9 +15,8 @@ from haversack_solver.knapsack.kinds import (
     open_all,
     take_greedily,
 )
-from haversack_solver.knapsack.probe import probe
 from haversack_solver.knapsack.race import Race, race_bytes
-from haversack_solver.knapsack.reduction import proven, reduce_cheaply
+from haversack_solver.knapsack.reduction import proven, reduce_cheaply, reduce_deeply
 from haversack_solver.knapsack.search import Order, Search
 from haversack_solver.knapsack.sorting import sort, sort_bytes
 from haversack_solver.knapsack.states import STATE
@@ -99,5 +98,7 @@ def warm_up() -> None:
     charged.is_noisy(kinds)
     # It proves the problem that it is given, and the other stages would then do nothing.
     charged.solve(*start(items, 6, workspace), cases, plenty, plenty, workspace)
-    probe(kinds, goal, int(goal["target"]), plenty, plenty, workspace)
+    trial = start(items, 6, workspace)
+    reduce_cheaply(*trial, workspace)
+    reduce_deeply(*trial, plenty, workspace)
     dense.finish(kinds, goal, table, workspace)

@@ -17,7 +17,10 @@ from haversack_solver.knapsack.problem import MAX_TOTAL
 from haversack_solver.workspace import Workspace
 
 _SPAN_COST = 2
-_USUAL_TRIALS = 32
+_USUAL_TRIALS = 6
+_MAX_TRIALS = 40
+_NEGLIGIBLE_SHARE = 1 / 256
+"""Trials stop when what is left to gain is below this share of the gap, and of the gain so far."""
 
 
 class Case(NamedTuple):
@@ -41,6 +44,14 @@ class _Relaxation(NamedTuple):
     slack: int
     pivot_weight: int
     pivot_value: int
+
+
+class _Tangent(NamedTuple):
+    """A line that touches the bound at one fee. It only guides trials, so floats do no harm."""
+
+    fee: int
+    slope: float
+    intercept: float
 
 
 def cost(spans: int) -> int:
@@ -80,22 +91,37 @@ def _best_fee(
 ) -> _Relaxation:
     """The lowest bound for a fee from 0 to `limit`, or any that is below `needed`.
 
-    The bound is convex in the fee, and falls for as long as the relaxation breaks the case's count.
+    The bound is convex in the fee. Each trial is where the tangents on either side of its lowest
+    point cross, and no bound is below that crossing.
     """
     sign = 1 if limit > 0 else -1
     count = plain.copies + (sign < 0)
-    best, low, high = plain, 0, abs(limit) + 1
-    while high - low > 1 and best.bound >= needed:
+    # A tangent falls, on the way to the limit, for as long as the relaxation breaks the count.
+    falling = rising = _tangent(plain, count)
+    best, fee = plain, limit
+    if limit == 0 or falling.slope * sign >= 0:
+        return best
+    for _ in range(_MAX_TRIALS):
         workspace.check()
-        # The fee's size is not known, so its number of digits is found first.
-        digits = (low.bit_length() + high.bit_length()) // 2
-        middle = 1 << digits if low < 1 << digits < high // 2 else (low + high) // 2
-        trial = _relaxation(spans, room, sign * middle, count)
-        best = min(best, trial)
-        partial = trial.slack > 0 and trial.pivot_value > 0
-        breaks = trial.copies + partial > count if sign > 0 else trial.copies < count
-        low, high = (middle, high) if breaks else (low, middle)
+        trial = _relaxation(spans, room, fee, count)
+        best, tangent = min(best, trial), _tangent(trial, count)
+        falling, rising = (tangent, rising) if tangent.slope * sign < 0 else (falling, tangent)
+        if best.bound < needed or (rising.fee - falling.fee) * sign <= 1:
+            break
+        crossing = (rising.intercept - falling.intercept) / (falling.slope - rising.slope)
+        to_gain = best.bound - (falling.intercept + falling.slope * crossing)
+        if to_gain < min(best.bound - needed, plain.bound - best.bound) * _NEGLIGIBLE_SHARE:
+            break
+        fee = sign * min(max(round(crossing * sign), abs(falling.fee) + 1), abs(rising.fee) - 1)
     return best
+
+
+def _tangent(trial: _Relaxation, count: int) -> _Tangent:
+    """What the trial's own copies would be worth at other fees."""
+    part = trial.slack / trial.pivot_weight if trial.pivot_value > 0 else 0.0
+    missing = count - trial.copies
+    intercept = trial.value - trial.fee * missing + part * (trial.pivot_value + trial.fee)
+    return _Tangent(trial.fee, missing - part, intercept)
 
 
 def _relaxation(spans: Array, room: int, fee: int, count: int) -> _Relaxation:

@@ -1,4 +1,4 @@
-"""Meeting in the middle: the best plan made of one search state and one set of the next moves.
+"""Meeting in the middle: the best plan made of one search state and one set of undecided moves.
 
 Two lists of s states give s * s plans in time s. Where ratios tie, bounds prune nothing until some
 plan fills the capacity exactly, and this finds one long before the search would. If the second
@@ -18,11 +18,25 @@ MAX_MOVES = 62
 
 _MAX_PARTNERS = 1 << 19
 _MAX_WORK = 1 << 21
+_MOVES_PER_SPREAD_PAIR = 32
+"""With fewer undecided moves than this for each pair, the next moves are spread well enough."""
 
 
 def buffer_length(states: int) -> int:
     """Room for two lists of partners for `states` states."""
     return 2 * min(2 * states, _MAX_PARTNERS)
+
+
+def spread(undecided: int, states: int) -> list[int]:
+    """Places among the undecided moves: the last two, the two in the middle, and so on by halves.
+
+    There are just enough for as many partners as states, and none if few moves are undecided.
+    """
+    pairs = max(states.bit_length() // 2, 2)
+    if undecided < _MOVES_PER_SPREAD_PAIR * pairs:
+        return []
+    starts = {2 * ((undecided // 2 - 1) >> halvings) for halvings in range(pairs)}
+    return [start + step for start in sorted(starts, reverse=True) for step in (0, 1)]
 
 
 def pairing_bytes(states: int) -> int:
@@ -35,19 +49,19 @@ def list_partners(
     goal: Record,
     kinds: Array,
     moves: Array,
-    order: Array,
+    candidates: Array,
     used: Array,
     buffer: Array,
 ) -> tuple[int, int, bool]:
-    """List the undominated sets of as many of the next moves as half of `buffer` holds.
+    """List the undominated sets of as many of the candidate moves as half of `buffer` holds.
 
     Their slack and value are changes. Returns where the list starts and ends in `buffer`, and
-    whether it covers all the useful moves.
+    whether it covers all the useful candidates.
     """
     half = len(buffer) // 2
     buffer[0].slack = buffer[0].value = buffer[0].link = 0
     start, count, steps, work, complete = 0, 1, 0, 0, True
-    for move in order[front.turn :]:
+    for move in candidates:
         if is_useful(moves[move], goal, kinds):
             if steps == MAX_MOVES or 2 * count > half or work > min(4 * half, _MAX_WORK):
                 complete = False

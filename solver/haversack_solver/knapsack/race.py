@@ -2,8 +2,8 @@
 
 The search outwards from the pivot ends almost every problem in its first few rounds. If it does
 not, a search from the heaviest move down joins it, and each round goes to the one that looks
-closer to its end. Between rounds come pairing, reduction, the charged knapsacks, probes and a
-thinned search.
+closer to its end. Between rounds come pairing, reduction, the charged knapsacks and a thinned
+search.
 
 Every choice follows from counted work and the constants here, never from the workspace's limit.
 """
@@ -12,7 +12,6 @@ from haversack_solver.jit import Array, Record
 from haversack_solver.knapsack import charged, dense, hirschberg, pairing, search
 from haversack_solver.knapsack.counting import Case
 from haversack_solver.knapsack.moves import count_moves
-from haversack_solver.knapsack.probe import probe
 from haversack_solver.knapsack.reduction import proven, reduce_cheaply, reduce_deeply
 from haversack_solver.knapsack.search import Order, Search
 from haversack_solver.workspace import Workspace
@@ -21,13 +20,13 @@ MAX_LIST_BYTES = 5 << 28
 """The ceiling on what the searches' lists grow to, together."""
 _SHARED_BYTES = 1 << 26
 """Past this, only the more promising search goes on."""
-_FIRST_ROUND = 1 << 13
+_FIRST_ROUND = 1 << 12
 """The work of the first round: about what the steps between rounds cost in Python."""
 _ORDERS = (Order.OUTWARDS, Order.HEAVIEST_FIRST)
-_RIVAL_START = 1 << 18
+_RIVAL_START = 1 << 17
 """The work after which the second search joins."""
-_LAST_PROBE = 1 << 23
-"""The work after which probes stop: a hard problem's optimum is far below its bound."""
+_CHARGED_FACTOR = 8
+"""The charged knapsacks get this many times the work so far, since they usually end the race."""
 _MIN_WIDTH = 1 << 6
 _MAX_WIDTH = 1 << 18
 """The shortest and the longest list of a thinned search."""
@@ -35,7 +34,7 @@ _MAX_WIDTH = 1 << 18
 
 def race_bytes(moves: int, most_states: int) -> int:
     """The most that a race holds over `moves` moves, if no list can pass `most_states`."""
-    # Two searches can be alive together with a thinned one, or with one on a copy of the kinds.
+    # Two searches can be alive together with a thinned one, or with one on a charged knapsack.
     lists = min(3 * search.growing_bytes(moves, most_states), MAX_LIST_BYTES)
     passing = max(pairing.pairing_bytes(most_states), search.ordering_bytes(moves))
     return 3 * search.fixed_bytes(moves) + charged.charged_bytes(moves) + lists + passing
@@ -52,7 +51,8 @@ class Race:
         """Those that have not yet run out of memory."""
         self._crowded = False
         """Memory has run short, so the searches take turns to have all of it."""
-        self._probing = False
+        self._spreading = False
+        """Counting has halved the gap, so moves far from the pivot are as good as near ones."""
         self._cases: list[Case] = []
         """Those that the latest counting left open."""
         self._charging = True
@@ -107,11 +107,14 @@ class Race:
     def _round(self, leader: Search) -> None:
         before = leader.work
         leader.run(before + min(before + _FIRST_ROUND + 4 * len(self._kinds), self._left))
-        if not leader.finished:
-            leader.pair()
+        pairings = [leader.pair]
         # The plans of an outward search are nearly full, and often one far move from the optimum.
-        if not leader.finished and leader.order is Order.OUTWARDS and not proven(self._goal):
-            leader.pair_far()
+        if leader.order is Order.OUTWARDS:
+            pairings = [leader.pair_far, leader.pair]
+            pairings += [leader.pair_spread] if self._spreading else []
+        for pair in pairings:
+            if not (leader.finished or proven(self._goal)):
+                pair()
         self._spent += leader.work - before
 
     def _change_field(self, searches: list[Search]) -> None:
@@ -134,12 +137,8 @@ class Race:
         if self._spent > 2 * self._reduced_at and not proven(goal):
             gap = goal["bound"] - goal["best"]
             restart |= self._reduce_deeply()
-            # Probes pay where counting prices the kinds far better than the pivot does.
-            self._probing |= goal["bound"] - goal["best"] < gap // 2
+            self._spreading |= goal["bound"] - goal["best"] < gap // 2
             if self._solve_charged():
-                restart |= reduce_cheaply(kinds, goal, workspace) | self._reduce_deeply()
-            if self._probing and self._spent < _LAST_PROBE and not proven(goal):
-                self._aim_high(min(2 * self._spent, self._left))
                 restart |= reduce_cheaply(kinds, goal, workspace) | self._reduce_deeply()
         return restart
 
@@ -157,22 +156,12 @@ class Race:
         kinds, goal, best = self._kinds, self._goal, self._goal["best"]
         if not (self._charging and charged.may_help(kinds, goal, self._cases, self._first_bound)):
             return False
-        allowance = min(self._spent, self._left)
+        allowance = min(_CHARGED_FACTOR * self._spent, self._left)
         self._spent += charged.solve(
             kinds, goal, self._cases, allowance, self._ceiling, self._workspace
         )
         self._charging = bool(goal["best"] > best)
         return self._charging
-
-    def _aim_high(self, allowance: int) -> None:
-        """Probe ever further below the bound, while probes are settled within the allowance."""
-        kinds, goal, end = self._kinds, self._goal, self._spent + allowance
-        reach, settled = int(goal["bound"] - goal["target"]) // 64, True
-        while settled and self._spent < end and goal["bound"] - reach > goal["target"]:
-            aim = int(goal["bound"]) - reach
-            work, settled = probe(kinds, goal, aim, allowance, self._ceiling, self._workspace)
-            self._spent += work
-            reach = 3 * reach + int(goal["stride"])
 
     def _search_thinly(self, work: int) -> None:
         """Look for a better plan with a list short enough to get through every move in `work`."""

@@ -134,16 +134,13 @@ class Search:
 
     def pair(self) -> None:
         """Look for a better plan by meeting in the middle."""
-        workspace = self._workspace
-        with workspace.scope():
-            buffer = workspace.empty(pairing.buffer_length(self.count), STATE)
-            used = workspace.empty(pairing.MAX_MOVES, np.int32)
-            start, end, self.finished = pairing.list_partners(
-                self._front, self._goal, self._kinds, self._moves, self._order, used, buffer
-            )
-            self._keep_best_pair(
-                buffer[start:end], lambda link: used[(link >> _BITS & 1).nonzero()]
-            )
+        self.finished = self._pair_with(self._undecided())
+
+    def pair_spread(self) -> None:
+        """The same with moves from near and far, whose sums cover a wider range of weights."""
+        undecided = self._undecided()
+        if places := pairing.spread(len(undecided), self.count):
+            self._pair_with(undecided[places])
 
     def pair_far(self) -> None:
         """Look for a better plan that is one state and any one undecided move."""
@@ -169,6 +166,23 @@ class Search:
         arrays = self._moves, self._order, self._states, self._spare, self._trail, self._fronts
         for array in arrays:
             self._workspace.release(array)
+
+    def _undecided(self) -> Array:
+        return self._order[int(self._front["turn"]) :]
+
+    def _pair_with(self, candidates: Array) -> bool:
+        """Returns whether the partners covered every set of these moves."""
+        workspace = self._workspace
+        with workspace.scope():
+            buffer = workspace.empty(pairing.buffer_length(self.count), STATE)
+            used = workspace.empty(pairing.MAX_MOVES, np.int32)
+            start, end, complete = pairing.list_partners(
+                self._front, self._goal, self._kinds, self._moves, candidates, used, buffer
+            )
+            self._keep_best_pair(
+                buffer[start:end], lambda link: used[(link >> _BITS & 1).nonzero()]
+            )
+        return complete
 
     def _keep_best_pair(self, partners: Array, moves_of: Callable[[int], Array]) -> None:
         front, kinds = self._front, self._kinds

@@ -9,7 +9,7 @@ import numpy as np
 
 from haversack_solver.errors import Error
 from haversack_solver.jit import Array
-from haversack_solver.knapsack import auto, hirschberg, sorting
+from haversack_solver.knapsack import auto, hirschberg, sieve, sorting
 from haversack_solver.knapsack.items import ITEM, Survey, gather, relaxed_value, survey
 from haversack_solver.knapsack.plan import Plan, checked_plan, total
 from haversack_solver.knapsack.problem import DEFAULT_EFFORT, DEFAULT_SCALE, TOLERANCE, Problem
@@ -84,6 +84,7 @@ def footprint(problem: Problem) -> Footprint:
 def warm_up() -> None:
     """Compile every kernel, or load it from the cache, so that no request has to."""
     sorting.warm_up()
+    sieve.warm_up()
     auto.warm_up()
     hirschberg.warm_up()
     for problem in (
@@ -134,7 +135,10 @@ def _by_auto(problem: Problem, chosen: Array, workspace: Workspace) -> tuple[int
         chosen[items["index"]] = True
         best = bound = scaled.totals.value
     else:
-        best, bound = auto.choose(items, scaled.capacity, _effort(problem), chosen, workspace)
+        effort = _effort(problem)
+        rest = sieve.sift(items, scaled.totals, scaled.capacity, effort, chosen, workspace)
+        best, bound = auto.choose(rest.items, rest.capacity, effort, chosen, workspace)
+        best, bound = rest.fixed_value + best, rest.fixed_value + bound
     return scaled.values.runtime_bound(scaled.totals.free_value + bound), best == bound
 
 
@@ -162,8 +166,7 @@ def _relaxation(problem: Problem, workspace: Workspace) -> int | float:
     scaled = _scale(problem, "auto", workspace)
     # Room for every item is taken, so that the footprint needs no second scaling to be exact.
     n = len(problem.memory)
-    unused = n - scaled.totals.items
-    workspace.charge(unused * ITEM.itemsize + sorting.sort_bytes(unused))
+    workspace.charge(_sorted_bytes(n) - _sorted_bytes(scaled.totals.items))
     items = scaled.gather(workspace.empty(n, np.bool_), workspace)
     sorting.sort(items, workspace, by_ratio=True)
     value = scaled.totals.free_value + int(relaxed_value(items, scaled.capacity))
@@ -172,7 +175,12 @@ def _relaxation(problem: Problem, workspace: Workspace) -> int | float:
 
 def _relaxation_bytes(problem: Problem) -> int:
     n = len(problem.memory)
-    return n * (ITEM.itemsize + 1) + sorting.sort_bytes(n)
+    return n + _sorted_bytes(n)
+
+
+def _sorted_bytes(items: int) -> int:
+    """What it takes to hold and sort this many items."""
+    return items * ITEM.itemsize + sorting.sort_bytes(items)
 
 
 def _verdict(

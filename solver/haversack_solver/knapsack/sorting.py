@@ -23,21 +23,20 @@ _WEIGHT_BITS = 58
 
 
 def sort_bytes(items: int) -> int:
-    return items * (ITEM.itemsize + np.dtype(np.int64).itemsize)
+    key_bytes = np.dtype(np.int64).itemsize if items > _FEW_ITEMS else 0
+    return items * (ITEM.itemsize + key_bytes)
 
 
 def sort(items: Array, workspace: Workspace, *, by_ratio: bool) -> None:
     """Sort by falling value per weight if asked, then by rising weight, then by index."""
-    keys = workspace.empty(len(items), np.int64)
     spare = workspace.empty(len(items), ITEM)
     if len(items) > _FEW_ITEMS:
-        _sort_roughly(items, keys, spare, by_ratio, workspace)
+        _sort_roughly(items, spare, by_ratio, workspace)
     width = 1
     while width < len(items):
         workspace.check()
         width = _merge_passes(items, spare, width, by_ratio)
     workspace.release(spare)
-    workspace.release(keys)
 
 
 def warm_up() -> None:
@@ -46,15 +45,15 @@ def warm_up() -> None:
     sort(items, Workspace(), by_ratio=True)
 
 
-def _sort_roughly(
-    items: Array, keys: Array, spare: Array, by_ratio: bool, workspace: Workspace
-) -> None:
+def _sort_roughly(items: Array, spare: Array, by_ratio: bool, workspace: Workspace) -> None:
+    keys = workspace.empty(len(items), np.int64)
     floats, place_bits = keys.view(np.float64), len(items).bit_length()
     _make_keys(items, by_ratio, place_bits, floats, keys, spare)
     misplaced = _sort_by_keys(spare, keys, place_bits, items, workspace)
     if by_ratio and misplaced * _ITEMS_PER_MISPLACED_TIE > len(items):
         _make_keys_for_ties(items, place_bits, floats, keys, spare)
         _sort_by_keys(spare, keys, place_bits, items, workspace)
+    workspace.release(keys)
 
 
 def _sort_by_keys(
