@@ -32,7 +32,10 @@ def plans():
 
 def digest():
     with thresholds("short-rounds"):
-        return digest_of(plans())
+        found = list(plans())
+    # Those thresholds leave out the sprint, and these problems are large enough for the sieve.
+    easy = (solved(*generate("uncorrelated", 2000, largest, 0)) for largest in (1000, 2**50))
+    return digest_of([*found, *easy])
 
 
 def digest_of(plans):

@@ -53,7 +53,7 @@ def sift(
         near = near[:count]
         sort(near, workspace, by_ratio=True)
         count, room, value = _decide(items, buckets, last, near, capacity, room, value, chosen)
-    return Rest(items[:count], room, value)
+    return Rest(items[:count], int(room), int(value))
 
 
 def warm_up() -> None:

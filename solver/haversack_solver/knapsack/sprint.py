@@ -20,15 +20,9 @@ _MAX_ITEMS = 1 << 16
 _MAX_WORK = 1 << 12
 """It must not pass that of the race's first round."""
 _MAX_MOVES = 1 << 9
+"""With more, the search would seldom get through them in that work."""
 _MAX_STATES = 1 << 8
 """A hard problem's list doubles at each step, so it passes this before much work is wasted."""
-
-# The search's arrays are parts of one, since each allocation takes as long as a tiny search.
-_LISTS_START = FRONT.itemsize
-_TRAIL_START = _LISTS_START + 2 * _MAX_STATES * STATE.itemsize
-_MOVES_START = _TRAIL_START + _MAX_STATES * NODE.itemsize
-_ORDER_START = _MOVES_START + (_MAX_MOVES + 1) * MOVE.itemsize
-_SCRATCH_BYTES = _ORDER_START + _MAX_MOVES * np.dtype(np.int32).itemsize
 
 
 def suits(items: int, effort: int) -> bool:
@@ -40,18 +34,31 @@ def run(items: Array, kinds: Array, goals: Array, capacity: int, workspace: Work
 
     It holds less memory than a search does.
     """
-    scratch = workspace.empty(_SCRATCH_BYTES, np.uint8)
-    settled = _run(items, kinds, goals, capacity, scratch, _MAX_WORK)
-    workspace.release(scratch)
-    return settled
+    most_moves = min(len(items), _MAX_MOVES)
+    with workspace.scope():
+        moves = workspace.empty(most_moves + 1, MOVE)
+        order = workspace.empty(most_moves, np.int32)
+        lists = workspace.empty(2 * _MAX_STATES, STATE)
+        trail = workspace.empty(_MAX_STATES, NODE)
+        fronts = workspace.empty(1, FRONT)
+        return _run(items, kinds, goals, capacity, moves, order, lists, trail, fronts, _MAX_WORK)
 
 
 @kernel
 def _run(
-    items: Array, kinds: Array, goals: Array, capacity: int, scratch: Array, work_limit: int
+    items: Array,
+    kinds: Array,
+    goals: Array,
+    capacity: int,
+    moves: Array,
+    order: Array,
+    lists: Array,
+    trail: Array,
+    fronts: Array,
+    work_limit: int,
 ) -> bool:
     # Python passes an array several times as fast as a record.
-    goal = goals[0]
+    goal, front = goals[0], fronts[0]
     group(items, kinds)
     open_all(kinds, goal, capacity)
     take_greedily(kinds, goal)
@@ -61,13 +68,9 @@ def _run(
     if goal.bound < goal.target:
         return True
     drops, adds, _ = count_moves(kinds)
-    if drops + adds > _MAX_MOVES:
+    if drops + adds > len(order):
         return False
-    front = scratch[:_LISTS_START].view(FRONT)[0]
-    lists = scratch[_LISTS_START:_TRAIL_START].view(STATE)
-    trail = scratch[_TRAIL_START:_MOVES_START].view(NODE)
-    moves = scratch[_MOVES_START:_ORDER_START].view(MOVE)[: drops + adds + 1]
-    order = scratch[_ORDER_START:].view(np.int32)[: drops + adds]
+    moves, order = moves[: drops + adds + 1], order[: drops + adds]
     list_moves(kinds, goal, moves, drops)
     order_outwards(kinds, goal, moves, drops, order)
     listed, spare = lists[:_MAX_STATES], lists[_MAX_STATES:]
