@@ -23,7 +23,7 @@ class Suite(NamedTuple):
     cases: Callable[[Path | None], list[Case]]
     """Takes the folder of public instances."""
     solvers: tuple[str, ...] = (AUTO, *PEERS)
-    peer_seconds: float = 1
+    peer_seconds: float = 0.5
     own_seconds: float = 120
 
 
