@@ -13,7 +13,6 @@ from haversack.planning import IN_PROCESS, Planner
 from haversack.step.report import StepReport
 from haversack.wire.peak import PLAN_FRONTIER, PLAN_PEAK
 from haversack.wire.step import ALLOCATE
-from haversack_solver import REVISION
 from haversack_solver.peak.problem import FrontierProblem, GraphProblem
 from haversack_solver.step.problem import StepProblem
 from tests.servers import Server, released
@@ -22,7 +21,8 @@ from tests.solver.steps import offloading_columns
 
 pytestmark = pytest.mark.slow
 
-REVISIONS = {"d19445b": 1, "ca18981": 2}
+RELEASES = "d19445b", "ca18981"
+"""Each has an older solver revision, so its jobs and today's plan in-process across the gap."""
 RECORDING = Path(__file__).parents[1] / "data/recordings/v1-peak.json"
 KNAPSACK = [3, 4, 5], [4, 5, 7], 8
 
@@ -41,26 +41,26 @@ print(json.dumps([haversack.__file__, saved, len(job.plans), falls_back]))
 """
 
 
-@pytest.fixture(scope="module", params=REVISIONS)
+@pytest.fixture(scope="module", params=RELEASES)
 def release(request, tmp_path_factory):
-    """Its variables, and whether its solver revision is today's."""
+    """Its variables."""
     if (variables := released(request.param, tmp_path_factory.mktemp("release"))) is None:
         pytest.skip("this clone lacks the history")
-    return variables, REVISIONS[request.param] == REVISION
+    return variables
 
 
 @pytest.fixture(scope="module")
 def old_server(release):
-    yield (server := Server(env=release[0]))
+    yield (server := Server(env=release))
     server.kill()
 
 
 def test_its_client_works_with_todays_server(release, server):
-    (variables, is_same), target = release, server.target
-    printed = subprocess.check_output([sys.executable, "-c", OLD_CLIENT, target], env=variables)
+    command = sys.executable, "-c", OLD_CLIENT, server.target
+    printed = subprocess.check_output(command, env=release)
     file, *answers = json.loads(printed)
     assert file != haversack.__file__
-    assert answers == [[0, 2], 1, not is_same]
+    assert answers == [[0, 2], 1, True]
 
 
 def test_todays_client_works_with_its_server(old_server):
@@ -70,12 +70,12 @@ def test_todays_client_works_with_its_server(old_server):
         assert len(client.frontier(RECORDING)) > 3
 
 
-@pytest.mark.filterwarnings("ignore::haversack.HaversackWarning")
-def test_todays_job_gets_the_same_plan_from_its_server_or_in_process(release, old_server):
-    planner, problem = Planner(old_server.target), GraphProblem.of(priced_graph(20, 1), 0)
-    where = old_server.target if release[1] else IN_PROCESS
-    assert planner.plan_peak(problem) == (Planner("").plan_peak(problem)[0], where)
-    planner.tell(StepReport(10, 9, 9, 1, 0.5, True, True, offloaded_bytes=5))
+def test_todays_job_plans_in_process_beside_its_server(old_server):
+    problem = GraphProblem.of(priced_graph(20, 1), 0)
+    with pytest.warns(HaversackWarning, match="revision.*in-process instead"):
+        found = Planner(old_server.target).plan_peak(problem)
+    assert found == (Planner("").plan_peak(problem)[0], IN_PROCESS)
+    Planner(old_server.target).tell(StepReport(10, 9, 9, 1, 0.5, True, True, offloaded_bytes=5))
 
 
 @pytest.mark.parametrize(
@@ -86,9 +86,12 @@ def test_todays_job_gets_the_same_plan_from_its_server_or_in_process(release, ol
         (ALLOCATE, StepProblem.of(**offloading_columns(1, 6))),
     ],
 )
-def test_offloading_is_planned_in_process_if_its_server_cannot(release, old_server, rpc, problem):
-    planner = Planner(old_server.target, on_error="raise" if release[1] else "local")
+@pytest.mark.parametrize("for_job", [True, False], ids=["a job", "a command, of any revision"])
+def test_offloading_is_planned_in_process_since_its_server_cannot(
+    old_server, rpc, problem, for_job
+):
+    with haversack.Client(old_server.target) as client:
+        raises = not for_job and client.status().revision > 1  # The first lacks some RPCs.
+    planner = Planner(old_server.target, for_job=for_job, on_error="raise" if raises else "local")
     with pytest.warns(HaversackWarning, match="in-process instead"):
         assert planner.ask(rpc, problem) == Planner("").ask(rpc, problem)
-    if release[1]:
-        assert planner.plan_peak(GraphProblem.of(priced_graph(9, 1), 0))[1] == old_server.target

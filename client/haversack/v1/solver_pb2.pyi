@@ -130,7 +130,7 @@ class PlanPeakRequest(_message.Message):
     def __init__(self, graph: _Optional[_Union[Graph, _Mapping]] = ..., peak_bytes: _Optional[int] = ..., effort: _Optional[int] = ..., required_revision: _Optional[int] = ..., start: _Optional[_Iterable[int]] = ..., start_offloaded: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PlanPeakResponse(_message.Message):
-    __slots__ = ("saved", "peak_bytes", "fits", "stats", "revision", "cost", "lower_bound", "out_of_reach", "offloaded", "knows_offloading")
+    __slots__ = ("saved", "peak_bytes", "fits", "stats", "revision", "cost", "lower_bound", "out_of_reach", "offloaded")
     SAVED_FIELD_NUMBER: _ClassVar[int]
     PEAK_BYTES_FIELD_NUMBER: _ClassVar[int]
     FITS_FIELD_NUMBER: _ClassVar[int]
@@ -140,7 +140,6 @@ class PlanPeakResponse(_message.Message):
     LOWER_BOUND_FIELD_NUMBER: _ClassVar[int]
     OUT_OF_REACH_FIELD_NUMBER: _ClassVar[int]
     OFFLOADED_FIELD_NUMBER: _ClassVar[int]
-    KNOWS_OFFLOADING_FIELD_NUMBER: _ClassVar[int]
     saved: _containers.RepeatedScalarFieldContainer[int]
     peak_bytes: int
     fits: bool
@@ -150,8 +149,7 @@ class PlanPeakResponse(_message.Message):
     lower_bound: int
     out_of_reach: bool
     offloaded: _containers.RepeatedScalarFieldContainer[int]
-    knows_offloading: bool
-    def __init__(self, saved: _Optional[_Iterable[int]] = ..., peak_bytes: _Optional[int] = ..., fits: bool = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., revision: _Optional[int] = ..., cost: _Optional[int] = ..., lower_bound: _Optional[int] = ..., out_of_reach: bool = ..., offloaded: _Optional[_Iterable[int]] = ..., knows_offloading: bool = ...) -> None: ...
+    def __init__(self, saved: _Optional[_Iterable[int]] = ..., peak_bytes: _Optional[int] = ..., fits: bool = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., revision: _Optional[int] = ..., cost: _Optional[int] = ..., lower_bound: _Optional[int] = ..., out_of_reach: bool = ..., offloaded: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PlanFrontierRequest(_message.Message):
     __slots__ = ("graph", "effort", "required_revision")
@@ -164,16 +162,14 @@ class PlanFrontierRequest(_message.Message):
     def __init__(self, graph: _Optional[_Union[Graph, _Mapping]] = ..., effort: _Optional[int] = ..., required_revision: _Optional[int] = ...) -> None: ...
 
 class PlanFrontierResponse(_message.Message):
-    __slots__ = ("points", "stats", "revision", "knows_offloading")
+    __slots__ = ("points", "stats", "revision")
     POINTS_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
-    KNOWS_OFFLOADING_FIELD_NUMBER: _ClassVar[int]
     points: _containers.RepeatedCompositeFieldContainer[FrontierPoint]
     stats: Stats
     revision: int
-    knows_offloading: bool
-    def __init__(self, points: _Optional[_Iterable[_Union[FrontierPoint, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., revision: _Optional[int] = ..., knows_offloading: bool = ...) -> None: ...
+    def __init__(self, points: _Optional[_Iterable[_Union[FrontierPoint, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class FrontierPoint(_message.Message):
     __slots__ = ("saved", "peak_bytes", "cost", "lower_bound", "offloaded")
@@ -222,18 +218,16 @@ class AllocateRequest(_message.Message):
     def __init__(self, rooms: _Optional[_Iterable[int]] = ..., call_graphs: _Optional[_Iterable[int]] = ..., forward_moments: _Optional[_Iterable[int]] = ..., backward_moments: _Optional[_Iterable[int]] = ..., graphs: _Optional[_Iterable[int]] = ..., forward_bytes: _Optional[_Iterable[int]] = ..., saved_bytes: _Optional[_Iterable[int]] = ..., backward_bytes: _Optional[_Iterable[int]] = ..., costs: _Optional[_Iterable[int]] = ..., ready: _Optional[_Iterable[bool]] = ..., required_revision: _Optional[int] = ..., offloaded_bytes: _Optional[_Iterable[int]] = ..., host_bytes: _Optional[_Iterable[int]] = ..., host_limit_bytes: _Optional[int] = ...) -> None: ...
 
 class AllocateResponse(_message.Message):
-    __slots__ = ("options", "fits", "stats", "revision", "knows_offloading")
+    __slots__ = ("options", "fits", "stats", "revision")
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     FITS_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
-    KNOWS_OFFLOADING_FIELD_NUMBER: _ClassVar[int]
     options: _containers.RepeatedScalarFieldContainer[int]
     fits: bool
     stats: Stats
     revision: int
-    knows_offloading: bool
-    def __init__(self, options: _Optional[_Iterable[int]] = ..., fits: bool = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., revision: _Optional[int] = ..., knows_offloading: bool = ...) -> None: ...
+    def __init__(self, options: _Optional[_Iterable[int]] = ..., fits: bool = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class ReportStepRequest(_message.Message):
     __slots__ = ("limit_bytes", "measured_bytes", "recomputed_share", "offloaded_bytes")

@@ -74,14 +74,13 @@ def _encode_reply(selection: Selection) -> bytes:
         lower_bound=selection.lower_bound,
         out_of_reach=selection.out_of_reach,
         offloaded=selection.offloaded,
-        knows_offloading=True,
     ).SerializeToString()
 
 
 def _decode_reply(data: bytes, problem: GraphProblem, required_revision: int) -> Selection:
     reply = rpc.parse_reply(pb.PlanPeakResponse, data)
     _check_revision(reply.revision, required_revision)
-    rpc.check_offloading(problem.graph.offloads, reply.knows_offloading)
+    rpc.check_offloading(problem.graph.offloads, reply.revision)
     figures = reply.peak_bytes, reply.fits, reply.cost, reply.lower_bound, reply.out_of_reach
     stats = rpc.decode_stats(reply.stats)
     selection = Selection(tuple(reply.saved), *figures, stats, tuple(reply.offloaded))
@@ -119,14 +118,14 @@ def _encode_frontier(frontier: Frontier) -> bytes:
     ]
     stats = rpc.encode_stats(frontier.stats)
     return pb.PlanFrontierResponse(
-        points=points, stats=stats, revision=REVISION, knows_offloading=True
+        points=points, stats=stats, revision=REVISION
     ).SerializeToString()
 
 
 def _decode_frontier(data: bytes, problem: FrontierProblem, required_revision: int) -> Frontier:
     reply = rpc.parse_reply(pb.PlanFrontierResponse, data)
     _check_revision(reply.revision, required_revision)
-    rpc.check_offloading(problem.graph.offloads, reply.knows_offloading)
+    rpc.check_offloading(problem.graph.offloads, reply.revision)
     if not reply.points:
         raise InvalidReply("the reply has no plan")
     stats, unlimited = rpc.decode_stats(reply.stats), GraphProblem.of(problem.graph, 0)

@@ -19,6 +19,8 @@ SERVICE = "haversack.v1.SolverService"
 STATUS, REPORT_STEP = "Status", "ReportStep"
 """These plan nothing, and so are no `Rpc`."""
 MAX_MESSAGE_BYTES = 32 << 20
+_FIRST_TO_OFFLOAD = 3
+"""A solver revision."""
 
 REQUEST_BYTES_KEY = "haversack-request-bytes"
 REQUEST_ID_KEY = "haversack-request-id"
@@ -80,9 +82,9 @@ def parse_request(kind: type[_MessageT], data: bytes) -> _MessageT:
         raise InvalidProblem(f"the request is not a {kind.__name__} message") from None
 
 
-def check_offloading(is_asked: bool, is_known: bool) -> None:
+def check_offloading(is_asked: bool, revision: int) -> None:
     """An older server ignores those fields, and answers another question."""
-    if is_asked and not is_known:
+    if is_asked and revision < _FIRST_TO_OFFLOAD:
         raise OffloadingUnknown("its release cannot plan offloading: upgrade the server")
 
 

@@ -23,8 +23,8 @@ MAX_TOTAL = 2**62
 MAX_FLOAT_TOTAL = 1e308
 """The same for floats. It leaves room to round a bound up without reaching infinity."""
 DEFAULT_EFFORT = 5_000_000_000
-"""A unit of effort is one search state visited, which takes under 10 ns. The default keeps the
-hardest published problems under a minute."""
+"""A unit of effort is one search state visited, which takes about 10 ns. The default keeps the
+hardest published problems to about a minute."""
 MAX_EFFORT = 1_000_000_000_000
 DEFAULT_SCALE = 10_000
 """Cells per unit of float memory under `hirschberg`, as in PyTorch."""
