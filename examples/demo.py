@@ -49,7 +49,7 @@ def main() -> int:
     with running_server() as target:
         print(f"The server is ready on {target}\n", flush=True)
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Silences PyTorch's profiler.
-        limited = ["haversack", "run", "--memory", "50MB", "--target", target]
+        limited = ["haversack", "run", "--memory", "48MiB", "--target", target]
         print(*limited, "plain.py", flush=True)
         subprocess.check_call(
             [sys.executable, "-m", *limited, Path(__file__).with_name("plain.py")]

@@ -1,6 +1,6 @@
 """An ordinary training script, which knows nothing of Haversack.
 
-haversack run --memory 50MB examples/plain.py
+haversack run --memory 48MiB examples/plain.py
 """
 
 import torch

@@ -88,10 +88,10 @@ def test_todays_job_plans_in_process_beside_its_server(old_server):
 )
 @pytest.mark.parametrize("for_job", [True, False], ids=["a job", "a command, of any revision"])
 def test_offloading_is_planned_in_process_since_its_server_cannot(
-    old_server, rpc, problem, for_job
+    request, old_server, rpc, problem, for_job
 ):
-    with haversack.Client(old_server.target) as client:
-        raises = not for_job and client.status().revision > 1  # The first lacks some RPCs.
+    has_every_rpc = request.node.callspec.params["release"] != RELEASES[0]
+    raises = has_every_rpc and not for_job
     planner = Planner(old_server.target, for_job=for_job, on_error="raise" if raises else "local")
     with pytest.warns(HaversackWarning, match="in-process instead"):
         assert planner.ask(rpc, problem) == Planner("").ask(rpc, problem)

@@ -14,6 +14,7 @@ import haversack
 from haversack import HaversackWarning, resources
 from haversack.pytorch.compat import storageless_grad
 from haversack.pytorch.policies import candidates, peak
+from haversack.sizes import parse_size
 from haversack.step import first_step
 from tests.caches import with_shared_kernels
 from tests.pytorch.steps import Block, blocks
@@ -97,8 +98,10 @@ def test_a_limit_that_binds_is_kept_by_recomputing(by_block):
 def test_a_limit_that_cannot_be_met_is_named_before_the_first_step():
     with haversack.register(memory="500KB") as registration, pytest.warns(HaversackWarning) as seen:
         train(between=lambda step: step == 1 and seen[0])
-    [warning] = [each for each in seen if each.category is HaversackWarning]
-    assert "for weights and optimizer state" in str(warning.message)
+    early, *_ = [str(each.message) for each in seen if each.category is HaversackWarning]
+    assert "needs at least" in early
+    assert "for weights and optimizer state" in early
+    assert str(registration.step).endswith("over the limit")
     assert not registration.step.fits
     assert registration.step.recomputed_share > 0.2
     with (
@@ -106,6 +109,24 @@ def test_a_limit_that_cannot_be_met_is_named_before_the_first_step():
         pytest.raises(Exception, match="cannot fit"),
     ):
         train()
+
+
+def test_a_step_that_needs_far_more_than_its_first_block_foretold_is_told_its_real_need():
+    model, batch = blocks(depth=12)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def train_uncompiled():
+        for _ in range(4):
+            model(batch.repeat(4, 1)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    with haversack.register(memory="500KB") as registration, pytest.warns(HaversackWarning) as seen:
+        train_uncompiled()
+    early, later = [str(each.message) for each in seen if each.category is HaversackWarning]
+    assert "needs at least" in early
+    needed = parse_size(later.partition("needs about ")[2].partition(" (")[0])
+    assert needed == pytest.approx(registration.step.measured_bytes, rel=0.1)
 
 
 @pytest.mark.parametrize(

@@ -146,8 +146,8 @@ class Controller(Generic[GraphT]):
 
     def check_early(self, option: PlanOption, held: Inventory) -> None:
         """Tell the user, before the job's first graph runs, if the step cannot fit."""
-        if text := first_step.early_shortfall(self._profile, option, held):
-            self._notices.cannot_fit(text)
+        if shortfall := first_step.early_shortfall(self._profile, option, held):
+            self._notices.will_not_fit(*shortfall)
 
     def check_loss(self, logits: int) -> None:
         """Before an uncompiled loss over this many logits: make room, or warn if it cannot fit."""

@@ -89,8 +89,10 @@ def is_lowest(graph: GraphProfile, option: PlanOption, size: Size) -> bool:
     return bool(was_sought) and graph.held(option, size) == graph.held(leanest(graph, size), size)
 
 
-def early_shortfall(profile: Profile, option: PlanOption, held: Inventory) -> str | None:
-    """A message if the model and its first graph alone exceed the limit, before that graph runs."""
+def early_shortfall(
+    profile: Profile, option: PlanOption, held: Inventory
+) -> tuple[str, int] | None:
+    """A message and the bytes that it names, if the model and its first call exceed the limit."""
     logits = sum(graph.returned_bytes for graph in profile.graphs.values())
     # A chunked loss is planned for a job that keeps the logits. More chunks may lower the forward
     # pass, so count only the logits.
@@ -101,8 +103,9 @@ def early_shortfall(profile: Profile, option: PlanOption, held: Inventory) -> st
     parts = Parts(held.model_bytes + held.state_bytes, 0, max(held.gradient_bytes - own, 0), own)
     if sum(parts) <= profile.limit_bytes:
         return None
-    text = out_of_reach(profile.limit_bytes, parts._replace(kept=kept))
-    return text + about_host(option.offloaded_bytes, profile.host) + about_logits(logits)
+    text = out_of_reach(profile.limit_bytes, parts._replace(kept=kept), "at least")
+    text += about_host(option.offloaded_bytes, profile.host) + about_logits(logits)
+    return text, sum(parts) + kept
 
 
 def _repeats(graph: GraphProfile) -> int:

@@ -10,6 +10,8 @@ from haversack.step.report import Parts
 from haversack_solver.errors import LimitExceeded
 
 _CANNOT_FIT = "cannot fit"
+# A step that needs this many times what was foretold is warned of again, with its real figure.
+_MUCH_MORE = 1.1
 _NEXT_TIME = ". Plans leave room for that from now on"
 
 
@@ -34,15 +36,23 @@ class Notices:
     def __init__(self, raises: bool) -> None:
         self._raises = raises
         self._said: set[object] = set()
+        self._foretold_bytes = 0
 
-    @property
-    def has_said_cannot_fit(self) -> bool:
-        return _CANNOT_FIT in self._said
+    def has_told_of(self, peak: int) -> bool:
+        """Whether the user knows that the step cannot fit, and roughly what it needs."""
+        return _CANNOT_FIT in self._said or peak <= _MUCH_MORE * self._foretold_bytes
 
     def once(self, kind: object, text: str) -> None:
         if kind not in self._said:
             self._said.add(kind)
             warn(text)
+
+    def will_not_fit(self, text: str, least_bytes: int) -> None:
+        """Before the first call, when only a part of the step is known."""
+        if self._raises:
+            raise LimitExceeded(text)
+        self._foretold_bytes = self._foretold_bytes or least_bytes
+        self.once("will not fit", text)
 
     def cannot_fit(self, text: str) -> None:
         if self._raises:
@@ -50,7 +60,7 @@ class Notices:
         self.once(_CANNOT_FIT, text)
 
     def exceeded(self, step: int, peak: int, limit: int, cause: Cause) -> None:
-        if not self.has_said_cannot_fit:
+        if not (self._foretold_bytes or _CANNOT_FIT in self._said):
             held = f"it held {format_size(peak)} of {format_size(limit)}"
             self.once(
                 cause, f"step {step} exceeded its limit: {held}, probably because {cause.value}"

@@ -41,7 +41,8 @@ class StepReport:
             f"of which {format_size(self.resident_bytes)} is held between steps, "
             f"recomputes {self.recomputed_share:.0%}"
         )
-        return ", ".join([line, *in_words(self.loss_chunks, self.rewrites, self.offloaded_bytes)])
+        changes = in_words(self.loss_chunks, self.rewrites, self.offloaded_bytes)
+        return ", ".join([line, *changes]) + ("" if self.fits else ". That is over the limit")
 
 
 class Parts(NamedTuple):
@@ -96,8 +97,8 @@ def about_host(offloaded_bytes: int, host: HostRoom) -> str:
     )
 
 
-def out_of_reach(limit: int, parts: Parts) -> str:
+def out_of_reach(limit: int, parts: Parts, how: str = "about") -> str:
     return (
-        f"the step cannot fit in {format_size(limit)}: with the lowest plans it needs about "
+        f"the step cannot fit in {format_size(limit)}: with the lowest plans it needs {how} "
         f"{format_size(sum(parts))} ({parts}). Give it more memory, or {parts.advice}"
     )

@@ -38,7 +38,7 @@ class Review:
     def microbatch(self, step: int, observed: Observation, cause: Cause, is_final: bool) -> None:
         """Warn if the microbatch was over the limit. `is_final` if no better plans will come."""
         limit = self._profile.limit_bytes
-        if observed.peak_bytes <= limit or self._notices.has_said_cannot_fit:
+        if observed.peak_bytes <= limit or self._notices.has_told_of(observed.peak_bytes):
             return
         if is_final:
             model = self._meter.inventory().model_bytes

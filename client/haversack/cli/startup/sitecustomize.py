@@ -117,7 +117,8 @@ def _sum_up(job: dict[str, Any]) -> None:
     for reason, count in Counter(graph["reason"] for graph in graphs).items():
         names = list(dict.fromkeys(graph["name"] for graph in graphs if graph["reason"] == reason))
         listed = ", ".join(names[:_MOST_NAMES] + ["..."] * (len(names) > _MOST_NAMES))
-        which = f"{_counted(count, 'graph')} ({listed})"
+        which = f"{_counted(len(names), 'graph')} ({listed})"
+        which += f" in {count} compilations" if count > len(names) else ""
         _say(f"planned {which}" if reason is None else f"made no new plan for {which}: {reason}")
     if files := {graph["file"] for graph in graphs if graph["file"]}:
         folder = Path(min(files)).parent
