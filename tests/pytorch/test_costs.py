@@ -47,7 +47,8 @@ def test_flops(operator, arguments, flops):
 @pytest.mark.parametrize(
     ("device", "dtype", "flops_per_byte"),
     [
-        (prices._CPU, torch.bfloat16, 10),
+        (prices._CPU, torch.float32, 10),
+        (prices._CPU, torch.bfloat16, 20),
         (prices.Prices.reached_of(devices.A100), torch.float32, 7.2),
         (prices.Prices.reached_of(devices.A100), torch.bfloat16, 116),
         (prices.Prices.reached_of(devices.H100), torch.bfloat16, 220),

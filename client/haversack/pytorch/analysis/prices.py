@@ -72,8 +72,8 @@ class Prices:
 
     def of_wide_sum(self, flops: int, width: int) -> int:
         """Of a matmul whose result is added up in float32 at least."""
-        is_widened = self is _CPU and width == 2
-        return self.of_flops(flops * (_WIDENING if is_widened else 1), width, False)
+        is_widened = self is _CPU and width == 2  # A CPU multiplies in the type that it sums in.
+        return self.of_flops(flops, 4 if is_widened else width, False)
 
     def _of_scalar_work(self, call: Call) -> int:
         if not (call.is_builtin and (results := nodes.tensors_in(call.result))):
@@ -101,6 +101,5 @@ class Prices:
 
 
 # For one core. Ranks on different processors must agree, so no instruction set is looked for.
-_CPU = Prices(50, 50, 50, 5, mask_element=7000, random_number=11_000, pool_comparison=1500)
-# A CPU multiplies in the type that it sums in. Where 16-bit types are worth using, they are faster.
-_WIDENING = 2
+# Where 16-bit types are worth using, they are at least twice as fast.
+_CPU = Prices(100, 50, 50, 5, mask_element=7000, random_number=11_000, pool_comparison=1500)
