@@ -98,6 +98,7 @@ def test_a_mistake_stops_it_before_the_script_starts(arguments, cause):
     assert cause in complaint(haversack("run", *arguments), 2)
 
 
+@pytest.mark.slow
 def test_a_script_that_registers_for_itself_keeps_its_settings(write, remote, tmp_path):
     code = (
         "import haversack; haversack.register(budget=1)\n"

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from haversack.recordings import steps
 from tests.cli.command import ROOT, parsed
 
@@ -35,6 +37,7 @@ def test_a_version_1_step_loses_nothing_when_it_is_written_again(tmp_path):
     assert json.loads(new.read_text()) == json.loads(old.read_text())
 
 
+@pytest.mark.slow
 def test_an_uncompiled_job_with_no_optimizer_is_recorded_and_its_curve_has_times(tmp_path):
     (script := tmp_path / "train.py").write_text(BY_HAND)
     flags = ["--memory=1GiB", f"--record={tmp_path / 'graphs'}"]

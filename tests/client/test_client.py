@@ -165,6 +165,7 @@ if sys.argv[2] == "busy":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parent", ["idle", "busy"])
 def test_parent_and_dataloader_workers_share_a_client(server, parent):
     command = [sys.executable, "-c", FORKS, server.target, parent]

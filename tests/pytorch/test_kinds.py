@@ -45,6 +45,7 @@ def test_an_operator_of_the_users_runs_once(function, backend, limit, recwarn):
     assert_recomputes(registration)
 
 
+@pytest.mark.slow
 @limits
 @pytest.mark.parametrize(
     ("function", "operator"),
@@ -64,6 +65,7 @@ def test_a_discrete_choice_is_made_once(function, operator, limit):
     assert_recomputes(registration)
 
 
+@pytest.mark.slow
 @limits
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("through_data", [False, True])
@@ -82,6 +84,7 @@ def test_a_buffer_may_be_updated_before_the_backward_pass(through_data, backend,
     assert_recomputes(registration)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_nested_regions_are_planned_as_one_graph(backend):
     def job(block=kinds.Region):
@@ -112,6 +115,7 @@ def wide_branch(x):
     return torch.cond(x.sum() > -1e9, lambda x: x.repeat(8, 1).sin()[:512] * 1, torch.cos, [x])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("function", [wide_branch, kinds.scanned])
 def test_the_memory_inside_a_branch_or_a_loop_counts(function, backend):
@@ -140,6 +144,7 @@ def test_a_loss_that_inductor_chunks_is_planned_with_its_graph():
     assert_recomputes(registration)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [{"budget": 0.2}, {"budget": 0}, {"peak": "70%"}], ids=str)
 def test_a_tensor_parallel_graph_is_planned_and_recorded(limit, tmp_path):
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
@@ -155,6 +160,7 @@ def test_a_tensor_parallel_graph_is_planned_and_recorded(limit, tmp_path):
     assert_recomputes(registration)
 
 
+@pytest.mark.slow
 def test_each_of_ddps_buckets_has_a_name(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)

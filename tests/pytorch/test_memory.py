@@ -175,10 +175,12 @@ def corrections_made(monkeypatch, errors, steps):
     return corrected.call_count
 
 
+@pytest.mark.slow
 def test_the_first_plan_is_refined_if_it_is_far_from_the_model(monkeypatch):
     assert corrections_made(monkeypatch, [1.15], steps=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("errors", [[1.04], [1.06, 1]], ids=["recurs", "does not recur"])
 def test_a_small_error_of_the_model_costs_no_further_trial(monkeypatch, errors):
     assert not corrections_made(monkeypatch, [*errors], steps=3)

@@ -187,6 +187,7 @@ def test_a_host_that_fills_up_is_left_alone_with_a_message(way, monkeypatch, lin
     torch.testing.assert_close(gradients, expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_peak_is_reached_with_the_host_and_the_scripts_hooks_never_see_a_ticket():
     seen, losses = set(), []
 

@@ -48,6 +48,7 @@ def test_nothing_is_recomputed_when_memory_is_plentiful(server):
     assert step == plain()
 
 
+@pytest.mark.slow
 def test_stock_pytorch_recomputes_more_at_its_own_peak(server):
     with config.patch(activation_memory_budget=0.2):
         stock = measured(*build(SMALL))
@@ -101,6 +102,7 @@ def test_symbolic_sizes_are_planned_as_they_first_came(server):
     assert plan.recomputed_share > 0
 
 
+@pytest.mark.slow
 def test_without_the_server_the_plan_is_the_same(server, dead_target):
     expected, _ = planned(server, "70%", *mlp(depth=12))
     with (
@@ -187,6 +189,7 @@ def test_a_job_trains_on_after_a_fault_of_haversacks_own(limit, missing, monkeyp
     assert [graph.outcome for graph in registration.graphs] == [Outcome.NOT_PLANNED]
 
 
+@pytest.mark.slow
 def test_a_budget_that_raises_the_peak_points_to_peak(recwarn):
     with haversack.register(budget=0.5):
         gradients(*build(SMALL))

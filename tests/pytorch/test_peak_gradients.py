@@ -39,6 +39,7 @@ def deep(function, **options):
     return mlp(lambda: Apply(function), depth=6, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*has dynamic shapes")
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "symbolic"])
 @pytest.mark.parametrize("function", STRUCTURES.values(), ids=list(STRUCTURES))

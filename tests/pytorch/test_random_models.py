@@ -64,6 +64,7 @@ def compare(seed, backend):
     return any(graph.recomputed_share for graph in registration.graphs)
 
 
+@pytest.mark.slow
 def test_a_few_models_of_which_most_recompute():
     assert sum(compare(seed, "aot_eager") for seed in range(10)) > 5
 

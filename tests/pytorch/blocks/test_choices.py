@@ -239,6 +239,7 @@ def test_compiled_and_uncompiled_blocks_mix():
     assert same_as_plain(job, tolerance=1e-6) > 0.5
 
 
+@pytest.mark.slow
 def test_dynamo_compiles_a_model_once_as_without_haversack():
     config = transformers.LlamaConfig(num_hidden_layers=3, use_cache=False, **SMALL)
 

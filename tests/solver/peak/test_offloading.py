@@ -58,6 +58,7 @@ def test_the_ledger_follows_the_simulation_through_any_changes(seed):
         assert totals["host_room"] == graph.host_bytes - on_host
 
 
+@pytest.mark.slow
 def test_plans_are_nearly_the_best_and_no_plan_costs_less_than_their_bound():
     ratios, offloading = [], 0
     for seed in range(40):
