@@ -12,6 +12,7 @@ from haversack.pytorch.compat import patches, runtime
 
 
 def test_this_torch_has_all_that_the_table_lists():
+    patches.check()  # It also makes an entry that torch makes only on first use.
     assert [entry for entry in patches.TABLE if not entry.is_there()] == []
 
 
