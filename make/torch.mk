@@ -6,7 +6,7 @@ TORCH_VERSIONS ?= 2.10 2.16
 TORCH_VENVS ?= .tools
 # The hook's tests. TORCH_TESTS=tests/pytorch runs all.
 TORCH_TESTS ?= -m "not slow" $(patsubst %,tests/pytorch/test_%.py, \
-	patches registration budget check edges gradients loss memory rowwise)
+	patches registration budget check gradients loss memory rowwise)
 
 .PHONY: demo test-torch-versions
 

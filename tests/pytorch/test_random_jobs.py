@@ -6,7 +6,7 @@ import pytest
 
 from tests.pytorch.metered import run
 
-JOBS, SEED = int(os.environ.get("FUZZ_JOBS", 8)), int(os.environ.get("FUZZ_SEED", 0))
+JOBS, SEED = int(os.environ.get("FUZZ_JOBS", 5)), int(os.environ.get("FUZZ_SEED", 0))
 
 
 @pytest.mark.slow

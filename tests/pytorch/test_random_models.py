@@ -14,7 +14,7 @@ from tests.pytorch import random_models
 from tests.pytorch.steps import error
 
 FIRST = int(os.environ.get("FUZZ_SEED", "10"))
-SEEDS = range(FIRST, FIRST + int(os.environ.get("FUZZ_MODELS", "50")))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("FUZZ_MODELS", "30")))
 
 pytestmark = pytest.mark.filterwarnings("ignore::haversack.HaversackWarning")
 

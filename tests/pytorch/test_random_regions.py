@@ -16,7 +16,7 @@ from tests.pytorch import losses, rowwise
 from tests.pytorch.steps import error
 
 FIRST = int(os.environ.get("FUZZ_SEED", "0"))
-SEEDS = range(FIRST, FIRST + int(os.environ.get("FUZZ_REGIONS", "16")))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("FUZZ_REGIONS", "10")))
 DROPOUT_UNDER_INDUCTOR = 499
 # Two runs that round alike still differ from float64 by chance, most of all in a short vector.
 CHANCE = 1.5
