@@ -60,7 +60,7 @@ def test_on_a_cpu_it_fills_its_limit_with_equal_losses(tmp_path, script, share):
 @slow
 def test_the_dpo_trainer_in_a_limit_that_it_needs_chunks_for(tmp_path):
     whole = watched(tmp_path, "dpo.py", AMPLE_MIB, ["--memory=1GiB", "--compile", "--no-chunk"], {})
-    limit = whole.peak * 95 // 100
+    limit = whole.of("allocated")[-1] * 85 // 100  # No plan without chunks is so low.
     planned = watched(tmp_path, "dpo.py", limit / MIB, [f"--memory={limit}", "--compile"], {})
     assert re.search("step settled: .* row-wise part", planned.log)
     assert not planned.warnings

@@ -99,7 +99,7 @@ def test_a_limit_that_cannot_be_met_is_named_before_the_first_step():
     with haversack.register(memory="500KB") as registration, pytest.warns(HaversackWarning) as seen:
         train(between=lambda step: step == 1 and seen[0])
     early, *_ = [str(each.message) for each in seen if each.category is HaversackWarning]
-    assert "needs at least" in early
+    assert "a first estimate" in early
     assert "for weights and optimizer state" in early
     assert str(registration.step).endswith("over the limit")
     assert not registration.step.fits
@@ -124,7 +124,7 @@ def test_a_step_that_needs_far_more_than_its_first_block_foretold_is_told_its_re
     with haversack.register(memory="500KB") as registration, pytest.warns(HaversackWarning) as seen:
         train_uncompiled()
     early, later = [str(each.message) for each in seen if each.category is HaversackWarning]
-    assert "needs at least" in early
+    assert "a first estimate" in early
     needed = parse_size(later.partition("needs about ")[2].partition(" (")[0])
     assert needed == pytest.approx(registration.step.measured_bytes, rel=0.1)
 

@@ -103,9 +103,9 @@ def early_shortfall(
     parts = Parts(held.model_bytes + held.state_bytes, 0, max(held.gradient_bytes - own, 0), own)
     if sum(parts) <= profile.limit_bytes:
         return None
-    text = out_of_reach(profile.limit_bytes, parts._replace(kept=kept), "at least")
+    text = out_of_reach(profile.limit_bytes, parts._replace(kept=kept))
     text += about_host(option.offloaded_bytes, profile.host) + about_logits(logits)
-    return text, sum(parts) + kept
+    return f"{text}. This is a first estimate, before any step has run", sum(parts) + kept
 
 
 def _repeats(graph: GraphProfile) -> int:

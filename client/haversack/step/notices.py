@@ -47,11 +47,11 @@ class Notices:
             self._said.add(kind)
             warn(text)
 
-    def will_not_fit(self, text: str, least_bytes: int) -> None:
+    def will_not_fit(self, text: str, estimate: int) -> None:
         """Before the first call, when only a part of the step is known."""
         if self._raises:
             raise LimitExceeded(text)
-        self._foretold_bytes = self._foretold_bytes or least_bytes
+        self._foretold_bytes = self._foretold_bytes or estimate
         self.once("will not fit", text)
 
     def cannot_fit(self, text: str) -> None:

@@ -97,8 +97,8 @@ def about_host(offloaded_bytes: int, host: HostRoom) -> str:
     )
 
 
-def out_of_reach(limit: int, parts: Parts, how: str = "about") -> str:
+def out_of_reach(limit: int, parts: Parts) -> str:
     return (
-        f"the step cannot fit in {format_size(limit)}: with the lowest plans it needs {how} "
+        f"the step cannot fit in {format_size(limit)}: with the lowest plans it needs about "
         f"{format_size(sum(parts))} ({parts}). Give it more memory, or {parts.advice}"
     )
