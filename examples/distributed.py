@@ -8,6 +8,7 @@ share one graph, and a budget or a peak applies to each block.
 """
 
 import argparse
+import time
 
 import torch
 import torch.distributed as dist
@@ -42,3 +43,4 @@ for step in range(1, 4):
     if dist.get_rank() == 0:
         print(f"step {step}: loss {loss.item():.6f}", flush=True)
 dist.destroy_process_group()
+time.sleep(0.5)  # A gloo thread that frees a tensor while Python exits aborts the process.

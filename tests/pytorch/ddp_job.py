@@ -5,6 +5,7 @@ Each step prints its peak and a sum of each gradient. See memory_job.py.
 
 import ctypes
 import json
+import time
 
 import torch
 import torch.distributed as dist
@@ -62,3 +63,4 @@ for _ in range(5):
     figures = {"peak": take_peak(), "gradients": sums, "donated": donated}
     print(json.dumps({"rank": 0} | figures), flush=True)
 dist.destroy_process_group()
+time.sleep(0.5)  # A gloo thread that frees a tensor while Python exits aborts the process.

@@ -126,6 +126,7 @@ def main():
             os.write(pipes[1], b".")
     if dist.is_initialized():
         dist.destroy_process_group()
+        time.sleep(0.5)  # A gloo thread that frees a tensor while Python exits aborts the process.
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -24,3 +25,4 @@ result = {
 }
 Path(folder, f"{rank}.json").write_text(json.dumps(result))
 dist.destroy_process_group()
+time.sleep(0.5)  # A gloo thread that frees a tensor while Python exits aborts the process.

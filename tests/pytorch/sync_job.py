@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -38,3 +39,4 @@ for agree in (False, True):
     results[agree] = {"saved": plan.saved, "share": plan.recomputed_share, "error": difference}
 Path(sys.argv[1], f"{rank}.json").write_text(json.dumps(list(results.values())))
 dist.destroy_process_group()
+time.sleep(0.5)  # A gloo thread that frees a tensor while Python exits aborts the process.

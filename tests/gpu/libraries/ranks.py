@@ -1,6 +1,7 @@
 """An uncompiled model under `ddp` or `fsdp`. Each null rank has a device 0 of its own."""
 
 import sys
+import time
 
 import torch
 from models import ON_GPU, llama, tokens
@@ -23,3 +24,4 @@ for batch in tokens(80)[distributed.get_rank() :: 2].to(device).split(8):
     optimizer.step()
     optimizer.zero_grad()
 distributed.destroy_process_group()
+time.sleep(0.5)  # A gloo thread that frees a tensor while Python exits aborts the process.

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 
 import torch
 from loops import Block, Model, batch, train
@@ -33,3 +34,4 @@ for is_planned in (False, True):
     numbers.append([sum(each.norm().item() for each in step) for step in gradients])
 sys.stdout.write(json.dumps({"rank": rank, "numbers": numbers}) + "\n")
 distributed.destroy_process_group()
+time.sleep(0.5)  # A gloo thread that frees a tensor while Python exits aborts the process.
