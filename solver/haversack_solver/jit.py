@@ -1,4 +1,4 @@
-"""How this package uses Numba: three decorators, record types and 128-bit comparison.
+"""How this package uses Numba: three decorators, records, scratch space and 128-bit comparison.
 
 Compiled code cannot allocate, so all its memory comes from a workspace. It cannot be interrupted
 either, so a kernel does a bounded amount of work and returns to Python, which checks for
@@ -81,6 +81,13 @@ def record(**fields: type[np.generic]) -> np.dtype[Any]:
     # Uncompiled kernels need np.record for the attributes. It is much slower to pass around.
     scalar = np.record if numba.config.DISABLE_JIT else np.void
     return np.dtype((scalar, np.dtype(list(fields.items()), align=True)))
+
+
+@helper
+def carve(scratch: Array, length: int, dtype: Any) -> tuple[Array, Array]:
+    """Split an array of `length` elements off the start of some bytes. Returns it and the rest."""
+    end = length * scratch[:0].view(dtype).itemsize
+    return scratch[:end].view(dtype), scratch[end:]
 
 
 class _Cache(FunctionCache):  # type: ignore[misc]  # Numba is untyped.

@@ -33,7 +33,7 @@ def plans():
 def digest():
     with thresholds("short-rounds"):
         found = list(plans())
-    # Those thresholds leave out the sprint, and these problems are large enough for the sieve.
+    # Those thresholds leave out the sprint and the shortcut, which these problems take.
     easy = (solved(*generate("uncorrelated", 2000, largest, 0)) for largest in (1000, 2**50))
     return digest_of([*found, *easy])
 

@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from haversack_solver.knapsack import charged, dense, race, sprint
+from haversack_solver.knapsack import auto, charged, dense, race, shortcut, sprint
 from haversack_solver.knapsack.problem import Problem
 from haversack_solver.knapsack.solver import footprint
 from tests.instances import PISINGER, cases, jooken_problem, paper_problem, pisinger_problem
@@ -55,10 +55,21 @@ def test_a_sprint_gives_the_plan_of_the_race(family):
             assert solved(*problem) == plan
 
 
-def test_an_easy_problem_needs_no_race():
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_shortcut_gives_the_plan_of_the_stages(family):
+    for n in (*range(1, 12), 63, 64, 65, 256, 257, 511, 512, 513, 3000):
+        problem = generate(family, n, 100, n)
+        plan = solved(*problem)
+        with mock.patch.object(shortcut, "suits", return_value=False):
+            assert solved(*problem) == plan
+        assert {type(index) for index in plan.saved + plan.recomputed} <= {int}
+
+
+@pytest.mark.parametrize(("kind", "stage"), [(float, (race.Race, "run")), (int, (auto, "choose"))])
+def test_an_easy_problem_skips_the_later_stages(kind, stage):
     case = pisinger_problem("uncorrelated", 1000, 1000, 0.5)
-    with mock.patch.object(race.Race, "run") as run:
-        assert solved(case.memory, case.runtime, case.budget).optimal
+    with mock.patch.object(*stage) as run:
+        assert solved(np.array(case.memory, kind), case.runtime, case.budget).optimal
     run.assert_not_called()
 
 

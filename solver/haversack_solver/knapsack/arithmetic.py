@@ -24,8 +24,10 @@ def gains(needed: int, slack: int, weight: int, value: int) -> bool:
 def worth(slack: int, weight: int, value: int) -> int:
     """floor(slack * value / weight), clamped to [-2**62, 2**62).
 
-    It is found bit by bit, because a 128-bit division needs a library that Numba does not link.
+    A wide product is divided bit by bit: that division needs a library that Numba does not link.
     """
+    if product_less(slack, value, 1 << 62, 1) and product_less(-1, 1 << 62, slack, value):
+        return slack * value // weight
     result = 0 if slack >= 0 else -(1 << 62)
     for bit in range(61, -1, -1):
         if gains(result + (1 << bit), slack, weight, value):

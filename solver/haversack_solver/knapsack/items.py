@@ -1,13 +1,14 @@
 """The items that need a decision.
 
-An item needs none if it is worthless or too large (never saved), or weighs nothing (always saved).
+These are the *open* items. An item needs none if it is worthless or too large (never saved), or
+weighs nothing (always saved).
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from haversack_solver.jit import Array, kernel, record
+from haversack_solver.jit import Array, helper, kernel, record
 from haversack_solver.knapsack.arithmetic import gcd, worth
 from haversack_solver.workspace import Workspace
 
@@ -42,13 +43,18 @@ def gather(
     return items
 
 
+@helper
+def is_open(weight: int, value: int, capacity: int) -> bool:
+    return (weight > 0) & (weight <= capacity) & (value > 0)
+
+
 @kernel
 def _survey(weights: Array, values: Array, capacity: int) -> tuple[int, int, int, int, int, int]:
     count = weight = value = weight_gcd = value_gcd = free_value = 0
     for i in range(len(weights)):
         if weights[i] == 0:
             free_value += values[i]
-        elif weights[i] <= capacity and values[i] > 0:
+        elif is_open(weights[i], values[i], capacity):
             count += 1
             weight += min(weights[i], _INT64_MAX - weight)
             value += values[i]
@@ -62,7 +68,7 @@ def _gather(weights: Array, values: Array, capacity: int, items: Array, chosen: 
     count = 0
     for i in range(len(weights)):
         chosen[i] = weights[i] == 0 and values[i] > 0
-        if 0 < weights[i] <= capacity and values[i] > 0:
+        if is_open(weights[i], values[i], capacity):
             item = items[count]
             item.weight, item.value, item.index = weights[i], values[i], i
             count += 1

@@ -1,5 +1,6 @@
 """The answer to a knapsack problem, and the check that every answer passes before it is used."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,9 +14,13 @@ from haversack_solver.errors import BadPlan
 from haversack_solver.knapsack.problem import TOLERANCE, Problem
 from haversack_solver.stats import Stats
 
+BYTES_PER_ITEM = 32 + 8 + 10
+"""A plan holds an int object and a tuple slot for each item. Building it takes two more arrays."""
 _BATCH = 1 << 15
 _FEW = 64
 """Python adds up this many integers in less time than NumPy takes to start."""
+_PYTHONS_OWN = 256
+"""Python keeps an object for each integer up to this."""
 
 
 @dataclass(frozen=True)
@@ -53,10 +58,7 @@ def checked_plan(
     indices = _indices(saved, len(problem.memory))
     runtime_saved = total(_runtimes(problem, indices), pause)
     memory_used = total(problem.memory[indices], pause)
-    if memory_used > problem.budget and (
-        isinstance(memory_used, int) or memory_used - problem.budget > problem.budget * TOLERANCE
-    ):
-        raise BadPlan(f"the plan uses {memory_used} of memory, over the budget of {problem.budget}")
+    _check_fit(memory_used, problem.budget)
     bound = _bound(upper_bound, runtime_saved, optimal)
     is_saved = np.zeros(len(problem.memory), np.bool_)
     is_saved[indices] = True
@@ -69,6 +71,36 @@ def checked_plan(
         upper_bound=bound,
         stats=stats,
     )
+
+
+def proven_plan(
+    problem: Problem, indices: NDArray[Any], totals: Sequence[int], optimum: int, stats: Stats
+) -> Plan:
+    """`checked_plan` for a kernel that has listed the saved items and then the others.
+
+    `totals` are the saved items' number, memory and runtime, added up from the problem's columns.
+    """
+    count, memory_used, runtime_saved = totals
+    _check_fit(memory_used, problem.budget)
+    bound = _bound(optimum, runtime_saved, optimal=True)
+    if len(indices) > _PYTHONS_OWN:
+        indices = _int_objects((len(indices) - 1).bit_length()).take(indices)
+    saved, recomputed = tuple(indices[:count].tolist()), tuple(indices[count:].tolist())
+    return Plan(saved, recomputed, memory_used, runtime_saved, True, bound, stats)
+
+
+@functools.cache
+def _int_objects(bits: int) -> NDArray[Any]:
+    """Indices for plans to share: making and freeing them takes longer than an easy solve.
+
+    Only the shortcut's plans use them, so all sizes together hold about 5 MB.
+    """
+    return np.arange(1 << bits).astype(object)
+
+
+def _check_fit(used: int | float, budget: int | float) -> None:
+    if used > budget and (isinstance(used, int) or used - budget > budget * TOLERANCE):
+        raise BadPlan(f"the plan uses {used} of memory, over the budget of {budget}")
 
 
 def total(values: NDArray[Any], pause: Callable[[], None] | None) -> int | float:

@@ -1,26 +1,32 @@
-"""Decides most items of a large, easy problem before they are sorted.
+"""Decides most items of an easy problem before they are sorted.
 
 A histogram of ratios shows in which bucket the greedy plan ends, so only that bucket needs a sort.
-That gives a good plan and the pivot's price. An item is decided if, at that price, no plan that
-decides it the other way is as good. Rounding in the histogram can only make the sieve coarser.
+That gives a good plan, and the pivot's value per weight as a price. An item's *profit* is its value
+less its weight at that price. A plan that leaves out a profit, or takes a loss, falls that far
+below the linear relaxation. If the good plan falls less far, the item is decided.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from haversack_solver.jit import Array, kernel, product_less
-from haversack_solver.knapsack.arithmetic import gains
-from haversack_solver.knapsack.items import ITEM, Survey
-from haversack_solver.knapsack.problem import MAX_TOTAL
-from haversack_solver.knapsack.sorting import sort
+from haversack_solver.jit import Array, carve, helper, kernel
+from haversack_solver.knapsack.items import ITEM, is_open
+from haversack_solver.knapsack.sorting import sort_few
 from haversack_solver.workspace import Workspace
 
-_MIN_ITEMS = 1500
+_MIN_ITEMS = 64
 """Fewer are sorted in about the time that the sieve takes."""
 _BUCKETS = 1024
 _ITEMS_PER_NEAR_ITEM = 8
 """If the pivot's bucket has over one item in this many, ratios tie and a price decides little."""
+_MAX_NEAR_ITEMS = 1 << 15
+"""Sorting more in one call would delay cancellation."""
+_ROUNDING = 2.0**-44
+"""As a share of the total value, this is well above what rounding can hide in all the profits."""
+_INT64_MAX = 2**63 - 1
+_INDEX_BYTES = np.dtype(np.int64).itemsize
 
 
 class Rest(NamedTuple):
@@ -32,116 +38,118 @@ class Rest(NamedTuple):
     """The value of the items that are no longer in it and are saved."""
 
 
-def sift(
-    items: Array, totals: Survey, capacity: int, effort: int, chosen: Array, workspace: Workspace
-) -> Rest:
-    """Set `chosen` for the items that can be decided, and move the others to the front.
+def sizes(items: int, effort: int) -> tuple[int, int]:
+    """How many buckets to use, or 0 for no sieve, and the most items that the pivot's may have."""
+    if not _MIN_ITEMS <= items <= effort:
+        return 0, 0
+    return min(_BUCKETS, items), min(items // _ITEMS_PER_NEAR_ITEM, _MAX_NEAR_ITEMS)
 
-    The items must not all fit. It holds less memory than sorting them would.
+
+def scratch_bytes(items: int, buckets: int, most_near: int) -> int:
+    return (items + buckets) * _INDEX_BYTES + 2 * most_near * ITEM.itemsize
+
+
+def sift(
+    columns: tuple[Array, Array, int], count: int, effort: int, chosen: Array, workspace: Workspace
+) -> Rest:
+    """Set `chosen` for the items that can be decided, and list the others.
+
+    `columns` are the weights, the values and the capacity. `count` of the items are open.
     """
-    if not _MIN_ITEMS <= len(items) <= effort or totals.weight > MAX_TOTAL:
-        return Rest(items, capacity, 0)
-    with workspace.scope():
-        buckets = workspace.empty(len(items), np.int64)
-        weights = workspace.empty(min(_BUCKETS, len(items)), np.int64)
-        near = workspace.empty(len(items) // _ITEMS_PER_NEAR_ITEM + 1, ITEM)
-        last = _fill_buckets(items, capacity, buckets.view(np.float64), buckets, weights)
-        workspace.check()
-        count, room, value = _take_before(items, buckets, last, capacity, near)
-        if count == len(near):
-            return Rest(items, capacity, 0)
-        near = near[:count]
-        sort(near, workspace, by_ratio=True)
-        count, room, value = _decide(items, buckets, last, near, capacity, room, value, chosen)
+    items, shape = workspace.empty(count, ITEM), sizes(len(chosen), effort)
+    scratch = workspace.empty(scratch_bytes(len(chosen), *shape), np.uint8)
+    count, room, value = sift_into(*columns, *shape, scratch, items, chosen)
+    workspace.release(scratch)
     return Rest(items[:count], int(room), int(value))
 
 
-def warm_up() -> None:
-    """Sift the smallest problem that is large enough."""
-    count = _MIN_ITEMS
-    items = np.array([(size, 1, 0) for size in range(1, count + 1)], ITEM)
-    totals = Survey(count, int(items["weight"].sum()), count, 1, 1, 0)
-    sift(items, totals, count, count, np.zeros(1, np.bool_), Workspace())
-
-
 @kernel
-def _fill_buckets(items: Array, room: int, floats: Array, buckets: Array, weights: Array) -> int:
-    """Give each item a bucket, best ratios first. Returns the first that does not fit whole.
-
-    `floats` and `buckets` are one array, since positive floats rise with their bits.
-    """
-    least, most, shift = (1 << 63) - 1, 0, 0
-    for i in range(len(items)):
-        floats[i] = items[i].weight / items[i].value
-        least, most = min(least, buckets[i]), max(most, buckets[i])
-    while (most - least) >> shift >= len(weights):
-        shift += 1
-    for bucket in range(len(weights)):
-        weights[bucket] = 0
-    for i in range(len(items)):
-        buckets[i] = (buckets[i] - least) >> shift
-        weights[np.uint64(buckets[i])] += items[i].weight
-    last = 0
-    while weights[last] <= room:
-        room, last = room - weights[last], last + 1
-    return last
-
-
-@kernel
-def _take_before(
-    items: Array, buckets: Array, last: int, room: int, near: Array
-) -> tuple[int, int, int]:
-    """Take the buckets before `last`, and copy its own items to `near` until that is full.
-
-    Returns how many it copied, the room left, and the value taken.
-    """
-    count = value = 0
-    for i in range(len(items)):
-        taken = int(buckets[i] < last)
-        room, value = room - taken * items[i].weight, value + taken * items[i].value
-        if buckets[i] == last:
-            near[count] = items[i]
-            count += 1
-            if count == len(near):
-                break
-    return count, room, value
-
-
-@kernel
-def _decide(
-    items: Array,
-    buckets: Array,
-    last: int,
-    near: Array,
+def sift_into(
+    weights: Array,
+    values: Array,
     capacity: int,
-    room: int,
-    value: int,
+    buckets: int,
+    most_near: int,
+    scratch: Array,
+    items: Array,
     chosen: Array,
 ) -> tuple[int, int, int]:
-    """Finish the plan of `_take_before`, and sift. Returns the fields of a `Rest`."""
-    price = (0, 0)
-    for item in near:
-        if item.weight <= room:
-            room, value = room - item.weight, value + item.value
-        elif price[0] == 0:
-            price = (item.weight, item.value)
-    # The plan gains the best later item that fits, which is worth `extra`. `needed` and `slack`
-    # count from taking every item above the price.
-    needed, slack, extra = value, capacity, 0
-    for i in range(len(items)):
-        item = items[i]
-        extra = max(extra, item.value * int((buckets[i] > last) & (item.weight <= room)))
-        # From here on, `buckets` holds 1 for an item above the price, and 0 for the others.
-        buckets[i] = above = int(product_less(price[1], item.weight, item.value, price[0]))
-        needed, slack = needed - above * item.value, slack - above * item.weight
-    count = fixed_value = 0
-    for i in range(len(items)):
-        item, above = items[i], buckets[i]
-        sign = 1 - 2 * above
-        if gains(needed + extra - sign * item.value, slack - sign * item.weight, *price):
-            items[count] = item
+    """Returns the numbers of a `Rest`. Its count is -1 if `items` is too short."""
+    price, gap = 0.0, math.inf
+    if buckets:
+        price, gap = _price(weights, values, capacity, buckets, most_near, scratch)
+    room, fixed_value = capacity, 0
+    # This loop has no branches, so it works on several items at once.
+    for i in range(len(weights)):
+        weight, value = weights[i], values[i]
+        decided = (weight == 0) | (value - price * weight > gap)
+        chosen[i] = saved = decided & (weight <= capacity) & (value > 0)
+        room, fixed_value = room - weight * saved, fixed_value + value * saved
+    count = 0
+    for i in range(len(weights)):
+        weight, value = weights[i], values[i]
+        if abs(value - price * weight) <= gap and is_open(weight, value, capacity):
+            if count == len(items):
+                return -1, 0, 0
+            items[count].weight, items[count].value, items[count].index = weight, value, i
             count += 1
-        else:
-            chosen[item.index] = above
-            capacity, fixed_value = capacity - above * item.weight, fixed_value + above * item.value
-    return count, capacity, fixed_value
+    return count, room, fixed_value
+
+
+@helper
+def _price(
+    weights: Array, values: Array, capacity: int, buckets: int, most_near: int, scratch: Array
+) -> tuple[float, float]:
+    """The pivot's price, and how far a good plan is below the relaxation. Else 0 and infinity."""
+    keys, scratch = carve(scratch, len(weights), np.int64)
+    histogram, scratch = carve(scratch, buckets, np.int64)
+    near, scratch = carve(scratch, most_near, ITEM)
+    spare, scratch = carve(scratch, most_near, ITEM)
+    _fill_buckets(weights, values, capacity, keys, histogram)
+    last, room = 0, capacity
+    while last < buckets and histogram[last] <= room:
+        last, room = last + 1, room - histogram[last]
+    count = 0
+    for i in range(len(keys)):
+        if keys[i] == last:
+            if count == most_near:
+                return 0.0, math.inf
+            near[count].weight, near[count].value, near[count].index = weights[i], values[i], i
+            count += 1
+    sort_few(near[:count], spare)
+    price, gap = 0.0, math.inf
+    for item in near[:count]:
+        if item.weight <= room:
+            room, gap = room - item.weight, gap - item.value
+        elif price == 0:
+            price = item.value / item.weight
+            gap = room * price
+    # The plan also takes the best later item that fits.
+    extra = total = 0
+    for i in range(len(keys)):
+        extra = max(extra, values[i] * ((keys[i] > last) & (weights[i] <= room)))
+        total += values[i]
+    return price, gap - extra + total * _ROUNDING
+
+
+@helper
+def _fill_buckets(
+    weights: Array, values: Array, capacity: int, keys: Array, histogram: Array
+) -> None:
+    """Add up each bucket's weight, best ratios first. An item's key is its bucket, or negative."""
+    least, most = _INT64_MAX, 0
+    for i in range(len(keys)):
+        # Positive floats rise with their bits.
+        bits = np.float64(weights[i] / max(values[i], 1)).view(np.int64)
+        keys[i] = bits if is_open(weights[i], values[i], capacity) else -1
+        least, most = min(least, keys[i] & _INT64_MAX), max(most, keys[i])
+    shift = 0
+    while (most - least) >> shift >= len(histogram):
+        shift += 1
+    for bucket in range(len(histogram)):
+        histogram[bucket] = 0
+    for i in range(len(keys)):
+        keys[i] = (keys[i] - least) >> shift
+        if keys[i] >= 0:
+            at = np.uint64(keys[i])
+            histogram[at] = min(histogram[at], _INT64_MAX - weights[i]) + weights[i]

@@ -9,9 +9,9 @@ import numpy as np
 
 from haversack_solver.errors import Error
 from haversack_solver.jit import Array
-from haversack_solver.knapsack import auto, hirschberg, sieve, sorting
+from haversack_solver.knapsack import auto, hirschberg, shortcut, sieve, sorting
 from haversack_solver.knapsack.items import ITEM, Survey, gather, relaxed_value, survey
-from haversack_solver.knapsack.plan import Plan, checked_plan, total
+from haversack_solver.knapsack.plan import BYTES_PER_ITEM, Plan, checked_plan, total
 from haversack_solver.knapsack.problem import DEFAULT_EFFORT, DEFAULT_SCALE, TOLERANCE, Problem
 from haversack_solver.knapsack.scaling import (
     Values,
@@ -21,9 +21,6 @@ from haversack_solver.knapsack.scaling import (
 )
 from haversack_solver.stats import Stats
 from haversack_solver.workspace import Footprint, Workspace
-
-# A plan holds an int object and a tuple slot for each item. Building it takes two more arrays.
-_PLAN_BYTES_PER_ITEM = 32 + 8 + 10
 
 
 class _Scaled(NamedTuple):
@@ -54,13 +51,15 @@ def solve(problem: Problem, workspace: Workspace) -> Plan:
 
 def _solve(problem: Problem, workspace: Workspace) -> Plan:
     started = time.perf_counter()
-    n = len(problem.memory)
+    n, effort = len(problem.memory), _effort(problem)
+    if shortcut.suits(problem, effort) and (plan := shortcut.solve(problem, effort, workspace)):
+        return plan
     with workspace.scope():
         chosen = workspace.empty(n, np.bool_)
         method = _by_hirschberg if problem.method == "hirschberg" else _by_auto
         with workspace.scope():
             bound, proven = method(problem, chosen, workspace)
-        workspace.charge(n * _PLAN_BYTES_PER_ITEM)
+        workspace.charge(n * BYTES_PER_ITEM)
         saved = chosen.nonzero()[0]
         optimal, upper_bound = _verdict(problem, saved, bound, proven, workspace)
         stats = Stats(problem.method, time.perf_counter() - started, workspace.peak_bytes)
@@ -84,11 +83,11 @@ def footprint(problem: Problem) -> Footprint:
 def warm_up() -> None:
     """Compile every kernel, or load it from the cache, so that no request has to."""
     sorting.warm_up()
-    sieve.warm_up()
     auto.warm_up()
     hirschberg.warm_up()
     for problem in (
         Problem.of([2, 3, 4], [3, 4, 6], 5),
+        Problem.of([2, 3, 4], [3.0, 4.0, 6.0], 5),
         Problem.of([2, 3, 4], [3, 4, 2**40], 5, method="hirschberg"),
         Problem.of([0.2, 0.3, 1 / 3], [0.3, 0.4, 0.6], 0.6, method="hirschberg"),
     ):
@@ -114,7 +113,9 @@ def _footprint(problem: Problem, scaled: _Scaled) -> Footprint:
     n, totals = len(problem.memory), scaled.totals
     columns = sum(c.nbytes for c in (problem.memory, problem.runtime) if c.dtype.kind == "f")
     gathered = n + columns + totals.items * ITEM.itemsize
-    least = max(gathered, n + n * _PLAN_BYTES_PER_ITEM)
+    least = max(gathered, n + n * BYTES_PER_ITEM)
+    if shortcut.suits(problem, _effort(problem)):
+        least = max(least, shortcut.held_bytes(n, _effort(problem)))
     if not scaled.faithful:
         least = max(least, n + columns + _relaxation_bytes(problem))
     if scaled.all_fit:
@@ -130,16 +131,15 @@ def _footprint(problem: Problem, scaled: _Scaled) -> Footprint:
 def _by_auto(problem: Problem, chosen: Array, workspace: Workspace) -> tuple[int | float, bool]:
     """Fill in `chosen`. Returns a bound on the runtime saved, and whether the search finished."""
     scaled = _scale(problem, "auto", workspace)
-    items = scaled.gather(chosen, workspace)
     if scaled.all_fit:
-        chosen[items["index"]] = True
-        best = bound = scaled.totals.value
+        chosen[scaled.gather(chosen, workspace)["index"]] = True
+        best = bound = scaled.totals.free_value + scaled.totals.value
     else:
-        effort = _effort(problem)
-        rest = sieve.sift(items, scaled.totals, scaled.capacity, effort, chosen, workspace)
+        columns, effort = (scaled.weights, scaled.values.values, scaled.capacity), _effort(problem)
+        rest = sieve.sift(columns, scaled.totals.items, effort, chosen, workspace)
         best, bound = auto.choose(rest.items, rest.capacity, effort, chosen, workspace)
         best, bound = rest.fixed_value + best, rest.fixed_value + bound
-    return scaled.values.runtime_bound(scaled.totals.free_value + bound), best == bound
+    return scaled.values.runtime_bound(bound), best == bound
 
 
 def _by_hirschberg(

@@ -5,6 +5,8 @@ exact comparisons then repairs that order, which costs little where it was right
 no effect on the result.
 """
 
+from typing import Any
+
 import numpy as np
 
 from haversack_solver.jit import Array, Record, helper, kernel, product_less
@@ -37,6 +39,16 @@ def sort(items: Array, workspace: Workspace, *, by_ratio: bool) -> None:
         workspace.check()
         width = _merge_passes(items, spare, width, by_ratio)
     workspace.release(spare)
+
+
+@helper
+def sort_few(items: Array, spare: Array) -> None:
+    """Sort by ratio inside a kernel, where nothing can cancel it."""
+    # Literals would compile the passes once more.
+    width: Any = np.int64(1)
+    by_ratio: Any = np.bool_(True)
+    while width < len(items):
+        width = _merge_passes(items, spare, width, by_ratio)
 
 
 def warm_up() -> None:

@@ -5,9 +5,11 @@ finish, nothing of it is kept, and the race starts from the reduced problem. If 
 taken the same steps as the race's first round would. So a sprint never changes a plan.
 """
 
+from typing import Any
+
 import numpy as np
 
-from haversack_solver.jit import Array, kernel
+from haversack_solver.jit import Array, carve, kernel
 from haversack_solver.knapsack import states
 from haversack_solver.knapsack.kinds import group, open_all, take_greedily, tighten, top_up
 from haversack_solver.knapsack.moves import MOVE, count_moves, list_moves, order_outwards
@@ -23,42 +25,30 @@ _MAX_MOVES = 1 << 9
 """With more, the search would seldom get through them in that work."""
 _MAX_STATES = 1 << 8
 """A hard problem's list doubles at each step, so it passes this before much work is wasted."""
+_FIXED_BYTES = _MAX_STATES * (2 * STATE.itemsize + NODE.itemsize) + FRONT.itemsize + MOVE.itemsize
+_BYTES_PER_MOVE = MOVE.itemsize + np.dtype(np.int32).itemsize
 
 
 def suits(items: int, effort: int) -> bool:
     return items <= _MAX_ITEMS and effort >= _MAX_WORK
 
 
-def run(items: Array, kinds: Array, goals: Array, capacity: int, workspace: Workspace) -> bool:
-    """Fill in `kinds` and `goals[0]` from sorted items. Returns whether the best plan is proven.
+def scratch_bytes(items: int) -> int:
+    """Less than a search holds."""
+    return _FIXED_BYTES + min(items, _MAX_MOVES) * _BYTES_PER_MOVE
 
-    It holds less memory than a search does.
-    """
-    most_moves = min(len(items), _MAX_MOVES)
-    with workspace.scope():
-        moves = workspace.empty(most_moves + 1, MOVE)
-        order = workspace.empty(most_moves, np.int32)
-        lists = workspace.empty(2 * _MAX_STATES, STATE)
-        trail = workspace.empty(_MAX_STATES, NODE)
-        fronts = workspace.empty(1, FRONT)
-        return _run(items, kinds, goals, capacity, moves, order, lists, trail, fronts, _MAX_WORK)
+
+def run(items: Array, kinds: Array, goals: Array, capacity: int, workspace: Workspace) -> bool:
+    """Fill in `kinds` and `goals[0]` from sorted items. Returns whether the best plan is proven."""
+    scratch = workspace.empty(scratch_bytes(len(items)), np.uint8)
+    is_proven = run_in(scratch, items, kinds, goals, capacity)
+    workspace.release(scratch)
+    return is_proven
 
 
 @kernel
-def _run(
-    items: Array,
-    kinds: Array,
-    goals: Array,
-    capacity: int,
-    moves: Array,
-    order: Array,
-    lists: Array,
-    trail: Array,
-    fronts: Array,
-    work_limit: int,
-) -> bool:
-    # Python passes an array several times as fast as a record.
-    goal, front = goals[0], fronts[0]
+def run_in(scratch: Array, items: Array, kinds: Array, goals: Array, capacity: int) -> bool:
+    goal = goals[0]  # Python passes an array several times as fast as a record.
     group(items, kinds)
     open_all(kinds, goal, capacity)
     take_greedily(kinds, goal)
@@ -68,13 +58,18 @@ def _run(
     if goal.bound < goal.target:
         return True
     drops, adds, _ = count_moves(kinds)
-    if drops + adds > len(order):
+    if drops + adds > _MAX_MOVES:
         return False
-    moves, order = moves[: drops + adds + 1], order[: drops + adds]
+    fronts, scratch = carve(scratch, 1, FRONT)
+    listed, scratch = carve(scratch, _MAX_STATES, STATE)
+    spare, scratch = carve(scratch, _MAX_STATES, STATE)
+    trail, scratch = carve(scratch, _MAX_STATES, NODE)
+    moves, scratch = carve(scratch, drops + adds + 1, MOVE)
+    order, scratch = carve(scratch, drops + adds, np.int32)
     list_moves(kinds, goal, moves, drops)
     order_outwards(kinds, goal, moves, drops, order)
-    listed, spare = lists[:_MAX_STATES], lists[_MAX_STATES:]
-    best, target = goal.best, goal.target
+    work_limit: Any = np.int64(_MAX_WORK)  # A literal would compile the search once more.
+    front, best, target = fronts[0], goal.best, goal.target
     states.begin(front, goal, moves, order, listed, trail, len(listed))
     status = states.advance(front, goal, kinds, moves, order, listed, spare, trail, work_limit)
     if status != states.FINISHED:
