@@ -82,6 +82,11 @@ class Workspace:
         if self.held_bytes > self.peak_bytes:
             self.peak_bytes = self.held_bytes
 
+    def charge_briefly(self, nbytes: int) -> None:
+        """Account for memory that is given back before the workspace is next asked for any."""
+        self.charge(nbytes)
+        self.held_bytes -= nbytes
+
     def empty(self, length: int, dtype: DTypeLike) -> NDArray[Any]:
         """An uninitialised array, valid until it is released or the enclosing `scope` ends."""
         nbytes = length * np.dtype(dtype).itemsize

@@ -11,14 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haversack_solver.errors import BadPlan
-from haversack_solver.knapsack.problem import TOLERANCE, Problem
+from haversack_solver.knapsack.problem import FEW_ITEMS, TOLERANCE, Problem
 from haversack_solver.stats import Stats
 
 BYTES_PER_ITEM = 32 + 8 + 10
 """A plan holds an int object and a tuple slot for each item. Building it takes two more arrays."""
 _BATCH = 1 << 15
-_FEW = 64
-"""Python adds up this many integers in less time than NumPy takes to start."""
 _PYTHONS_OWN = 256
 """Python keeps an object for each integer up to this."""
 
@@ -74,19 +72,22 @@ def checked_plan(
 
 
 def proven_plan(
-    problem: Problem, indices: NDArray[Any], totals: Sequence[int], optimum: int, stats: Stats
+    problem: Problem, indices: NDArray[Any], found: Sequence[int], stats: Stats
 ) -> Plan:
     """`checked_plan` for a kernel that has listed the saved items and then the others.
 
-    `totals` are the saved items' number, memory and runtime, added up from the problem's columns.
+    It has `found` the optimum, and from the columns the saved items' number, memory and runtime.
     """
-    count, memory_used, runtime_saved = totals
+    optimum, count, memory_used, runtime_saved = found
     _check_fit(memory_used, problem.budget)
-    bound = _bound(optimum, runtime_saved, optimal=True)
+    _check_bound(optimum, runtime_saved, optimal=True)
     if len(indices) > _PYTHONS_OWN:
         indices = _int_objects((len(indices) - 1).bit_length()).take(indices)
-    saved, recomputed = tuple(indices[:count].tolist()), tuple(indices[count:].tolist())
-    return Plan(saved, recomputed, memory_used, runtime_saved, True, bound, stats)
+        saved, recomputed = indices[:count].tolist(), indices[count:].tolist()
+    else:
+        listed = indices.tolist()
+        saved, recomputed = listed[:count], listed[count:]
+    return Plan(tuple(saved), tuple(recomputed), memory_used, runtime_saved, True, optimum, stats)
 
 
 @functools.cache
@@ -107,7 +108,7 @@ def total(values: NDArray[Any], pause: Callable[[], None] | None) -> int | float
     """The sum, correctly rounded: NumPy's float sum may differ from one CPU to the next."""
     if values.dtype.kind != "i":
         return math.fsum(_numbers(values, pause))
-    return int(sum(values.tolist()) if len(values) <= _FEW else values.sum())
+    return int(sum(values.tolist()) if len(values) <= FEW_ITEMS else values.sum())
 
 
 def _numbers(array: NDArray[Any], pause: Callable[[], None] | None) -> Iterable[Any]:
@@ -150,8 +151,12 @@ def _bound(upper_bound: int | float, runtime_saved: int | float, optimal: bool) 
     if not math.isfinite(upper_bound):
         raise BadPlan(f"upper_bound is {upper_bound}")
     bound = math.floor(upper_bound) if isinstance(runtime_saved, int) else float(upper_bound)
+    _check_bound(bound, runtime_saved, optimal)
+    return bound
+
+
+def _check_bound(bound: int | float, runtime_saved: int | float, optimal: bool) -> None:
     if bound < runtime_saved:
         raise BadPlan(f"upper_bound is {bound}, below the {runtime_saved} that the plan saves")
     if optimal and bound != runtime_saved:
         raise BadPlan(f"the plan is called optimal, but saves {runtime_saved} of up to {bound}")
-    return bound

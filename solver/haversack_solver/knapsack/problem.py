@@ -30,6 +30,8 @@ DEFAULT_SCALE = 10_000
 """Cells per unit of float memory under `hirschberg`, as in PyTorch."""
 TOLERANCE = 1e-9
 """The share by which a plan over floats may pass the budget, or fall short of the optimum."""
+FEW_ITEMS = 64
+"""Python adds up this many integers in less time than NumPy takes to start."""
 
 _INT64_MAX = 2**63 - 1
 
@@ -154,6 +156,8 @@ def _plain_integers(values: Any) -> NDArray[Any] | None:
         unsigned = stdlib_array.array("Q", values)
     except (OverflowError, RuntimeError, TypeError, ValueError):
         return None
+    if len(unsigned) <= FEW_ITEMS:
+        return np.frombuffer(unsigned.tobytes(), np.int64) if sum(unsigned) <= MAX_TOTAL else None
     column = np.frombuffer(unsigned, np.uint64)
     if unsigned[column.argmax()] * len(unsigned) > MAX_TOTAL:
         return None

@@ -5,8 +5,10 @@ runs the same stages, as far as the sprint. If they prove no plan, nothing is ke
 shortcut never changes a plan.
 """
 
+import functools
 import math
 import time
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +25,7 @@ from haversack_solver.workspace import Workspace
 _MAX_LEFT = 1 << 9
 """If the sieve leaves more items, NumPy's sort is worth the return to Python."""
 _BYTES_PER_LEFT = 2 * ITEM.itemsize + KIND.itemsize
+_BYTE, _INDEX = np.dtype(np.uint8), np.dtype(np.int64)
 
 
 def suits(problem: Problem, effort: int) -> bool:
@@ -30,31 +33,36 @@ def suits(problem: Problem, effort: int) -> bool:
     return is_exact and problem.method == "auto" and sprint.suits(len(problem.memory), effort)
 
 
-def held_bytes(items: int, effort: int) -> int:
-    """What `solve` holds, whether or not it finds a plan."""
-    per_item = np.dtype(np.int64).itemsize + BYTES_PER_ITEM
-    return _scratch_bytes(items, sieve.sizes(items, effort)) + items * per_item
+class Layout(NamedTuple):
+    """The sizes that `solve` works with."""
+
+    buckets: int
+    most_near: int
+    scratch_bytes: int
+    held_bytes: int
+    """All that it holds, whether or not it finds a plan."""
+
+
+@functools.lru_cache
+def layout(items: int, effort: int) -> Layout:
+    shape, left = sieve.sizes(items, effort), min(items, _MAX_LEFT)
+    passing = max(sieve.scratch_bytes(items, *shape), sprint.scratch_bytes(left))
+    scratch = items + left * _BYTES_PER_LEFT + GOAL.itemsize + passing
+    return Layout(*shape, scratch, scratch + items * (_INDEX.itemsize + BYTES_PER_ITEM))
 
 
 def solve(problem: Problem, effort: int, workspace: Workspace) -> Plan | None:
     """The optimal plan, or None if the problem is not easy enough."""
     started, n = time.perf_counter(), len(problem.memory)
-    capacity, shape = min(math.floor(problem.budget), MAX_TOTAL), sieve.sizes(n, effort)
-    with workspace.scope():
-        workspace.charge(n * BYTES_PER_ITEM)
-        scratch = workspace.empty(_scratch_bytes(n, shape), np.uint8)
-        indices = workspace.empty(n, np.int64)
-        bound, *totals = _solve(problem.memory, problem.runtime, capacity, *shape, scratch, indices)
-        if bound < 0:
-            return None
-        stats = Stats(problem.method, time.perf_counter() - started, workspace.peak_bytes)
-        return proven_plan(problem, indices, totals, bound, stats)
-
-
-def _scratch_bytes(items: int, shape: tuple[int, int]) -> int:
-    left = min(items, _MAX_LEFT)
-    passing = max(sieve.scratch_bytes(items, *shape), sprint.scratch_bytes(left))
-    return items + left * _BYTES_PER_LEFT + GOAL.itemsize + passing
+    buckets, most_near, scratch_bytes, held_bytes = layout(n, effort)
+    workspace.charge_briefly(held_bytes)
+    scratch, indices = np.empty(scratch_bytes, _BYTE), np.empty(n, _INDEX)
+    capacity = min(math.floor(problem.budget), MAX_TOTAL)
+    found = _solve(problem.memory, problem.runtime, capacity, buckets, most_near, scratch, indices)
+    if found[0] < 0:
+        return None
+    stats = Stats(problem.method, time.perf_counter() - started, workspace.peak_bytes)
+    return proven_plan(problem, indices, found, stats)
 
 
 @kernel

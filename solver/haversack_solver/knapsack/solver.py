@@ -50,16 +50,15 @@ def solve(problem: Problem, workspace: Workspace) -> Plan:
 
 
 def _solve(problem: Problem, workspace: Workspace) -> Plan:
-    started = time.perf_counter()
-    n, effort = len(problem.memory), _effort(problem)
+    started, effort = time.perf_counter(), _effort(problem)
     if shortcut.suits(problem, effort) and (plan := shortcut.solve(problem, effort, workspace)):
         return plan
     with workspace.scope():
-        chosen = workspace.empty(n, np.bool_)
+        chosen = workspace.empty(len(problem.memory), np.bool_)
         method = _by_hirschberg if problem.method == "hirschberg" else _by_auto
         with workspace.scope():
             bound, proven = method(problem, chosen, workspace)
-        workspace.charge(n * BYTES_PER_ITEM)
+        workspace.charge(len(chosen) * BYTES_PER_ITEM)
         saved = chosen.nonzero()[0]
         optimal, upper_bound = _verdict(problem, saved, bound, proven, workspace)
         stats = Stats(problem.method, time.perf_counter() - started, workspace.peak_bytes)
@@ -115,7 +114,7 @@ def _footprint(problem: Problem, scaled: _Scaled) -> Footprint:
     gathered = n + columns + totals.items * ITEM.itemsize
     least = max(gathered, n + n * BYTES_PER_ITEM)
     if shortcut.suits(problem, _effort(problem)):
-        least = max(least, shortcut.held_bytes(n, _effort(problem)))
+        least = max(least, shortcut.layout(n, _effort(problem)).held_bytes)
     if not scaled.faithful:
         least = max(least, n + columns + _relaxation_bytes(problem))
     if scaled.all_fit:
