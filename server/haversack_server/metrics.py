@@ -115,12 +115,12 @@ class Metrics:
 
         self._jobs = (
             self._histogram("job_limit_bytes", "The limits of settled jobs.", _DEVICE_BYTES),
-            self._histogram("job_peak_bytes", "Their measured peaks.", _DEVICE_BYTES),
-            self._histogram("job_used_ratio", "Their peaks over their limits.", _USED),
-            self._histogram("job_recomputed_ratio", "The flops that they repeat.", _SHARES),
+            self._histogram("job_peak_bytes", "The peaks of settled jobs.", _DEVICE_BYTES),
+            self._histogram("job_used_ratio", "A settled job's peak over its limit.", _USED),
+            self._histogram("job_recomputed_ratio", "The flops that settled jobs repeat.", _SHARES),
         )
         self._offloaded = self._histogram(
-            "job_offloaded_bytes", "What those that offload keep on the host.", _BYTES
+            "job_offloaded_bytes", "What jobs that offload keep on the host.", _BYTES
         )
         self._jobs_over = self._counter("jobs_over_limit", "Settled jobs that exceed their limit.")
 

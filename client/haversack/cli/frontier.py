@@ -150,7 +150,7 @@ def print_table(columns: dict[str, list[str]], points: Sequence[Point], knee: Po
     columns[""] = ["knee" if point is knee else "" for point in points]
     output.print_table(list(columns), zip(*columns.values(), strict=True), labels=0)
     if knee is None:
-        click.echo("\nThe curve has no knee.")
+        click.echo("\nThe curve has no knee, past which more memory would buy less.")
     else:
         flag, cost = next(iter(columns)), output.percent(knee.recomputed_share)
         click.echo(f"\nThe knee is at {flag} {knee.setting}, which recomputes {cost}.")

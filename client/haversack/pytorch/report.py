@@ -82,9 +82,9 @@ class GraphReport:
         return f"{text} (budget {self.budget:g}{pinned})"
 
     def _peak(self, plan: GraphPlan) -> list[str]:
-        asked = "the lowest" if self.budget_bytes is None else format_size(self.budget_bytes)
+        asked = f" for {format_size(self.budget_bytes)} asked" if self.budget_bytes else ""
         return [
-            f"peak {format_size(plan.peak_bytes)} for {asked} asked "
+            f"peak {format_size(plan.peak_bytes)}{asked} "
             "(this graph alone, without weights or optimizer state)",
             f"saves {format_size(plan.saved_bytes)}",
         ]
