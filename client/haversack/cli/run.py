@@ -126,7 +126,7 @@ def run(as_module: bool, script: str, arguments: tuple[str, ...], **settings: An
 
 
 def _python_flags() -> list[str]:
-    """Those of `python -u -m haversack`, which is how torchrun starts a rank."""
+    """The interpreter's own flags: torchrun starts a rank with `python -u -m haversack`."""
     flags = sys.orig_argv[1 : -len(sys.argv)]
     # Under -E, -I or -S the script would not see `startup`.
     usable = flags[-1:] == ["-m"] and not (sys.flags.ignore_environment or sys.flags.no_site)

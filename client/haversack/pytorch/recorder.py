@@ -62,7 +62,7 @@ def record(
 
 
 def _forms(whole: RewrittenGraph, settings: Settings, planner: Planner) -> list[RewrittenGraph]:
-    """Those that the job has planned, and those on the way to the lowest peak."""
+    """The graph's forms that the job has planned, and those on the way to the lowest peak."""
 
     def lowest(form: RewrittenGraph) -> Offer[RewrittenGraph]:
         problem = GraphProblem.of(form.description.graph, 0)

@@ -107,7 +107,7 @@ class GraphReport:
 
 
 def to_plain(report: GraphReport) -> dict[str, Any]:
-    """Its figures, in built-in types, for the compile cache."""
+    """A report's figures, in built-in types, for the compile cache."""
     of_this_run = ("name", "outcome", "solved_by", "seconds", "recording")
     return {name: value for name, value in asdict(report).items() if name not in of_this_run}
 

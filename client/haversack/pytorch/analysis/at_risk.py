@@ -25,7 +25,7 @@ class AtRisk:
     large: set[str]
     """Both name inputs."""
     results: set[int]
-    """Their places."""
+    """Positions among the forward graph's outputs."""
 
     @classmethod
     def of(cls, joint: Joint, default: list[fx.Node]) -> AtRisk:

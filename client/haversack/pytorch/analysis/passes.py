@@ -75,7 +75,7 @@ def _with_ancestors(nodes: Iterable[fx.Node], forward: Collection[fx.Node]) -> s
 
 
 def _in_running_order(backward: list[fx.Node]) -> list[fx.Node]:
-    """Those ahead of the first use of a gradient wait until something needs them."""
+    """The backward pass's calls. One that precedes any use of a gradient moves to its reader."""
     calls = [node for node in backward if node.op == "call_function"]
     tangents = {node for node in backward if node.op == "placeholder"}
     start = next((i for i, n in enumerate(calls) if tangents.intersection(n.all_input_nodes)), 0)

@@ -60,7 +60,7 @@ class Prices:
         return max(self.of_bytes(size), size * self.mask_element * is_mask)
 
     def of_kernel(self, call: Call, flops: int, moved_bytes: int) -> int:
-        """Its arithmetic or its traffic, whichever takes longer."""
+        """The time of a kernel's arithmetic or of its memory traffic, whichever is longer."""
         if call.arguments.get("is_causal") is True:
             flops //= 2
         arithmetic = flops * 1000 // self._gflops(call) + self._of_scalar_work(call)

@@ -62,7 +62,7 @@ class CompiledBody:
 
     @functools.cached_property
     def program(self) -> Program:
-        """Its generated code, without a kernel having been compiled."""
+        """The body's generated code, without a kernel having been compiled."""
         with self._compiling() as module:
             return self._lowerings.lower(0, module, self._inputs)
 

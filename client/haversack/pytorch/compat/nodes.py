@@ -239,7 +239,7 @@ def hint(size: int | torch.SymInt) -> int:
 
 
 def hint_of(size: Any) -> int:
-    """The same for a number, or an expression in the symbols of the graph being compiled."""
+    """`hint` for a number, or for an expression in the symbols of the graph being compiled."""
     if isinstance(size, int):
         return size
     shapes = cast(Any, TracingContext.get().fake_mode).shape_env

@@ -64,7 +64,7 @@ def _withdraw(copies: Iterable[fx.Node]) -> None:
 
 
 def exposed(joint: Joint, saved: list[fx.Node], small: Collection[str]) -> list[fx.Node]:
-    """Those of the small inputs that the backward pass reads."""
+    """The `small` inputs that the backward pass reads."""
     needed = needed_by_backward(joint, set(saved))
     return [node for node in saved if node.name in small and node in needed]
 

@@ -43,7 +43,7 @@ class Body:
         self.operands: list[fx.Node] = []
         """The nodes of the joint graph that the loop reads."""
         self.products: set[fx.Node] = set()
-        """Those of its matmuls that the loop computes."""
+        """The joint graph's matmuls that the loop computes."""
 
     def loop(self, results: Sequence[fx.Node], compiles: bool) -> Loop:
         """A total comes in float32 at least, and any other result as `rows.gathered` gives it."""

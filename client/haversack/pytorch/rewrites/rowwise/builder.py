@@ -57,7 +57,7 @@ def descendants(graph: fx.Graph, sources: Iterable[fx.Node]) -> set[fx.Node]:
 
 
 def stride_order(value: Tensor) -> list[int]:
-    """Its axes, from the outermost in memory to the innermost."""
+    """A tensor's axes, from the outermost in memory to the innermost."""
     shape, strides = nodes.hints(value.shape), nodes.hints(value.stride())
     return sorted(range(value.dim()), key=lambda axis: (shape[axis] > 1, -strides[axis]))
 
@@ -80,7 +80,10 @@ def computed(size: Any, symbol: Callable[[Any], Any], call: Callable[..., Any]) 
 
 
 class Builder:
-    """The same edits give the same names in every copy of a graph, which always stays in order."""
+    """Adds nodes to a joint graph, and keeps it in topological order.
+
+    The same edits give the same names in every copy of a graph.
+    """
 
     def __init__(self, joint: Joint) -> None:
         self.joint, self.graph = joint, joint.graph

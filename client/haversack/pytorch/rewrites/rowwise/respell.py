@@ -85,7 +85,7 @@ def widen_at_once(builder: Builder, total: fx.Node) -> None:
 
 
 def widened(node: fx.Node) -> fx.Node:
-    """Its only reader, if that casts it to float32, and otherwise itself."""
+    """The node's cast to float32, if nothing else reads the node. Otherwise the node itself."""
     user = next(iter(node.users), node)
     is_cast = len(node.users) == 1 and name_of(user) in ("convert_element_type", "_to_copy")
     is_local = is_cast and value_of(user).device == value_of(node).device

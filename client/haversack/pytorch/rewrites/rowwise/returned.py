@@ -63,7 +63,7 @@ def separate(region: Region) -> fx.Node | None:
 
 
 def _tangent(builder: Builder, region: Region) -> fx.Node | None:
-    """That of the logits, if they are returned once, and not as a part of another result."""
+    """The input that brings the logits' gradient, if exactly one result holds the logits."""
     if len(region.returned) != 1:
         return None
     [logits] = region.returned

@@ -172,7 +172,7 @@ def _is_transposed(joint: Joint, product: fx.Node) -> bool:
 
 
 def _checked(region: Region, fuses: bool) -> int:
-    """Its `wide_bytes`. Raises `UnsupportedError` if there is nothing to gain."""
+    """The region's `wide_bytes`. Raises `UnsupportedError` if cutting it would gain nothing."""
     gradients = region.builder.joint.gradient_nodes
     wide = (n for n in region.members if region.is_wide(n) and not nodes.aliased_input(n))
     sizes = sorted((bytes_of(node) for node in wide if _is_stored(node, fuses)), reverse=True)

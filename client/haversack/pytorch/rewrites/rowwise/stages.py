@@ -117,7 +117,7 @@ class Stages:
 
     @staticmethod
     def _following(node: fx.Node, known: dict[fx.Node, Layout]) -> Layout | None:
-        """Its layout, if it works row by row on those of its operands that are known."""
+        """The node's layout, if it works row by row on the operands whose layout is `known`."""
         operands = [each for each in node.all_input_nodes if each in known]
         with suppress(UnsupportedError):
             layout = axes.after(node, operands[0], known[operands[0]])
