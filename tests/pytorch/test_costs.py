@@ -139,6 +139,19 @@ class Experts(nn.Module):
         return torch._grouped_mm(x.bfloat16(), self.weight.bfloat16(), self.ends).float()
 
 
+class TransformersExperts(Experts):
+    """With float32 weights, `transformers` compiles them to a custom operator of its own."""
+
+    def __init__(self):
+        super().__init__()
+        from transformers.integrations import moe
+
+        self.multiply = moe._grouped_mm
+
+    def forward(self, x):
+        return self.multiply(x, self.weight, self.ends)
+
+
 def attention(x):
     heads = x.view(2, 2, -1, 16)
     return nn.functional.scaled_dot_product_attention(heads, heads, heads).reshape(x.shape)
@@ -147,8 +160,8 @@ def attention(x):
 @pytest.mark.parametrize("limit", [{"peak": "min"}, {"budget": 0.1}], ids=str)
 @pytest.mark.parametrize(
     "costly",
-    [Experts, lambda: Apply(gram), lambda: Apply(attention)],
-    ids=["moe", "custom", "sdpa"],
+    [Experts, TransformersExperts, lambda: Apply(gram), lambda: Apply(attention)],
+    ids=["moe", "transformers-moe", "custom", "sdpa"],
 )
 def test_what_pytorch_takes_for_free_is_logged_when_it_is_recomputed(costly, limit):
     def job():

@@ -41,6 +41,19 @@ _LIBRARIES = (
 )
 
 
+def _expert_flops(rows: Tensor, weights: Tensor, *_: Any, **__: Any) -> int:
+    """Each row is multiplied by one expert's matrix."""
+    return 2 * rows.numel() * weights.shape[-1]
+
+
+# For custom operators that are known to be plain arithmetic, and whose authors registered none.
+# `transformers` compiles every mixture of experts to these, unless its weights are bfloat16.
+_MISSING_FORMULAS = {
+    "transformers.grouped_mm_fallback": _expert_flops,
+    "transformers.grouped_mm_fallback_backward": lambda *args, **_: 2 * _expert_flops(*args),
+}
+
+
 @dataclass(frozen=True)
 class Call:
     """One call of an operator, from an FX node or from dispatch, with its arguments and result."""
@@ -112,8 +125,9 @@ class Call:
 
     @property
     def formula(self) -> Any:
-        """What was given to `register_flop_formula` for it, or None."""
-        return flop_registry.get(getattr(self.operator, "overloadpacket", self.operator))
+        """What was given to `register_flop_formula` for it, or else our own formula, or None."""
+        operator = getattr(self.operator, "overloadpacket", self.operator)
+        return flop_registry.get(operator) or _MISSING_FORMULAS.get(str(operator))
 
     @cached_property
     def operands(self) -> list[Tensor]:
