@@ -10,11 +10,10 @@ import numpy as np
 
 from haversack_solver.jit import Array, helper, kernel, record
 from haversack_solver.knapsack.arithmetic import gcd, worth
+from haversack_solver.knapsack.problem import INT64_MAX
 from haversack_solver.workspace import Workspace
 
 ITEM = record(weight=np.int64, value=np.int64, index=np.int64)
-
-_INT64_MAX = 2**63 - 1
 
 
 class Survey(NamedTuple):
@@ -56,7 +55,7 @@ def _survey(weights: Array, values: Array, capacity: int) -> tuple[int, int, int
             free_value += values[i]
         elif is_open(weights[i], values[i], capacity):
             count += 1
-            weight += min(weights[i], _INT64_MAX - weight)
+            weight += min(weights[i], INT64_MAX - weight)
             value += values[i]
             weight_gcd = gcd(weight_gcd, weights[i])
             value_gcd = gcd(value_gcd, values[i])

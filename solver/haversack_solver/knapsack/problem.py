@@ -33,7 +33,7 @@ TOLERANCE = 1e-9
 FEW_ITEMS = 64
 """Python adds up this many integers in less time than NumPy takes to start."""
 
-_INT64_MAX = 2**63 - 1
+INT64_MAX = 2**63 - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +69,7 @@ class Problem:
                 raise LimitExceeded(f"effort is past the limit of {MAX_EFFORT}")
         if scale is not None:
             scale = _option("scale", scale, least=1)
-            if scale > _INT64_MAX:
+            if scale > INT64_MAX:
                 raise InvalidProblem("scale does not fit in 64 bits")
         sizes, gains = _column("memory", memory), _column("runtime", runtime)
         if len(sizes) != len(gains):
@@ -97,10 +97,10 @@ def _option(field: str, value: Any, *, least: int) -> int:
 
 def _budget(value: Any, memory: NDArray[Any]) -> int | float:
     budget = _number("budget", value)
-    if isinstance(budget, float) or budget <= _INT64_MAX:
+    if isinstance(budget, float) or budget <= INT64_MAX:
         return budget
     # Integer sizes all fit in the clamped budget. Float sizes can add up to more than that.
-    return _INT64_MAX if memory.dtype.kind == "i" else float(min(budget, MAX_FLOAT_TOTAL))
+    return INT64_MAX if memory.dtype.kind == "i" else float(min(budget, MAX_FLOAT_TOTAL))
 
 
 def _number(name: str, value: Any) -> int | float:

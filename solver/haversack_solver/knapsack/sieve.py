@@ -13,6 +13,7 @@ import numpy as np
 
 from haversack_solver.jit import Array, carve, helper, kernel
 from haversack_solver.knapsack.items import ITEM, is_open
+from haversack_solver.knapsack.problem import INT64_MAX
 from haversack_solver.knapsack.sorting import sort_few
 from haversack_solver.workspace import Workspace
 
@@ -25,7 +26,6 @@ _MAX_NEAR_ITEMS = 1 << 15
 """Sorting more in one call would delay cancellation."""
 _ROUNDING = 2.0**-44
 """As a share of the total value, this is well above what rounding can hide in all the profits."""
-_INT64_MAX = 2**63 - 1
 _INDEX_BYTES = np.dtype(np.int64).itemsize
 
 
@@ -137,12 +137,12 @@ def _fill_buckets(
     weights: Array, values: Array, capacity: int, keys: Array, histogram: Array
 ) -> None:
     """Add up each bucket's weight, best ratios first. An item's key is its bucket, or negative."""
-    least, most = _INT64_MAX, 0
+    least, most = INT64_MAX, 0
     for i in range(len(keys)):
         # Positive floats rise with their bits.
         bits = np.float64(weights[i] / max(values[i], 1)).view(np.int64)
         keys[i] = bits if is_open(weights[i], values[i], capacity) else -1
-        least, most = min(least, keys[i] & _INT64_MAX), max(most, keys[i])
+        least, most = min(least, keys[i] & INT64_MAX), max(most, keys[i])
     shift = 0
     while (most - least) >> shift >= len(histogram):
         shift += 1
@@ -152,4 +152,4 @@ def _fill_buckets(
         keys[i] = (keys[i] - least) >> shift
         if keys[i] >= 0:
             at = np.uint64(keys[i])
-            histogram[at] = min(histogram[at], _INT64_MAX - weights[i]) + weights[i]
+            histogram[at] = min(histogram[at], INT64_MAX - weights[i]) + weights[i]
