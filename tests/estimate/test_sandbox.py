@@ -324,6 +324,44 @@ def test_no_descendant_is_left(project, ending):
     assert time.monotonic() - started < 10
 
 
+@pytest.fixture
+def shared_folder():
+    folder = Path(tempfile.mkdtemp(dir="/dev/shm"))
+    folder.chmod(0o777)
+    (folder / "model.pt").write_text("real")
+    (folder / "model.pt").chmod(0o666)
+    yield folder
+    shutil.rmtree(folder)
+
+
+def test_files_in_shared_memory_stay_as_they_were(project, shared_folder):
+    (project.results / "link").symlink_to(shared_folder / "model.pt")
+    project.run(
+        """
+        folder, link = map(Path, sys.argv[1:])
+        model, new = folder / "model.pt", folder / "new.pt"
+        fails(new.write_text, "garbage")
+        fails(model.write_text, "garbage")
+        fails(link.write_text, "garbage")
+        fails(os.open, model, os.O_RDONLY | os.O_TRUNC)
+        fails(os.truncate, model, 0)
+        fails(os.replace, new, model)
+        fails(os.link, model, folder / "alias.pt")
+        fails((folder / "alias.pt").write_text, "garbage")
+        fails(os.rename, model, folder / "old.pt")
+        fails(model.unlink)
+        fails(shutil.rmtree, folder)
+
+        import multiprocessing
+        with multiprocessing.get_context("spawn").Lock():
+            pass
+        """,
+        shared_folder,
+        project.results / "link",
+    )
+    assert {path.name: path.read_text() for path in shared_folder.iterdir()} == {"model.pt": "real"}
+
+
 @only_namespaces
 @one_user
 def test_loopback_and_shared_memory_are_the_scripts_own(project):

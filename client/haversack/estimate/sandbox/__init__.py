@@ -23,7 +23,7 @@ _START = "import sys; sys.path.append(sys.argv.pop(1)); import launcher; launche
 _WAYS = ("namespaces", "landlock")
 _CAVEAT = (
     "User namespaces do not work here, so the script runs in a mirror of its working directory: "
-    "it cannot write to other folders or use TCP, and files in /dev/shm are not protected."
+    "it cannot write to other folders or use TCP."
 )
 _REMOVAL_ATTEMPTS = 20
 

@@ -3,11 +3,12 @@
 There are three processes. The launcher ends with its owner. Its child, the keeper, ends all that
 the script has started once the script or the launcher has ended. The keeper's child is the script.
 
-    namespaces  the preferred way: a private view of the files, and a network of its own
-    landlock    the way without user namespaces: the kernel refuses what would do harm
-    seccomp     refuses what Landlock cannot
-    mirror      a copy of the working directory, where a script under Landlock may write
-    linux       the system calls that Python lacks
+    namespaces     the preferred way: a private view of the files, and a network of its own
+    landlock       the way without user namespaces: the kernel refuses what would do harm
+    seccomp        refuses what Landlock cannot
+    mirror         a copy of the working directory, where a script under Landlock may write
+    shared_memory  keeps a script under Landlock to its own files in /dev/shm
+    linux          the system calls that Python lacks
 """
 
 from __future__ import annotations
@@ -87,6 +88,7 @@ def _keep_under_landlock(argv: list[str], scratch: Path, writable: list[Path]) -
         return _wait_for(script)
     finally:
         _kill_descendants()
+        confinement.shared_memory.remove_own_files()
 
 
 def _execute(argv: list[str]) -> int:

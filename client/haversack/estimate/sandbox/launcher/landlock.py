@@ -1,7 +1,7 @@
 """The way without user namespaces: the kernel refuses writes, devices and connections.
 
 Landlock guards the files and the devices, and a seccomp filter the rest. The filter cannot read a
-path, so it asks the keeper about each connection, and tells it of each file opened for writing.
+path, so it asks the keeper about each connection, and about each call that changes a file.
 """
 
 from __future__ import annotations
@@ -13,8 +13,9 @@ import socket
 import struct
 import threading
 from pathlib import Path
+from typing import NamedTuple
 
-from . import linux, mirror, seccomp
+from . import linux, mirror, seccomp, shared_memory
 
 _WRITE_FILE = 1 << 1
 _READ_FILE = 1 << 2
@@ -28,7 +29,6 @@ _SCOPE_SIGNALS = 1 << 1
 _GET_VERSION = 1
 _RULE_PATH_BENEATH = 1
 
-_SHARED_MEMORY = Path("/dev/shm")
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _AT_FDCWD = -100
 _MAX_PATH_BYTES = 4096
@@ -41,16 +41,40 @@ _CHANGES_OF_METADATA = (
 )
 
 
+class _PathArgument(NamedTuple):
+    """The places of a path among a system call's arguments."""
+
+    name: int
+    folder: int | None = None
+    """The descriptor that a relative path starts from. With None, it is the working directory."""
+
+
+_NAME_ALONE = _PathArgument(0)
+_NAME_IN_FOLDER = _PathArgument(1, folder=0)
+_WRITES = {"creat": _NAME_ALONE, "truncate": _NAME_ALONE}
+_OPENS = {"open": _NAME_ALONE, "openat": _NAME_IN_FOLDER}
+"""Their flags follow the name."""
+_CHANGES_OF_NAMES = {
+    "unlink": [_NAME_ALONE],
+    "unlinkat": [_NAME_IN_FOLDER],
+    "link": [_NAME_ALONE, _PathArgument(1)],
+    "rename": [_NAME_ALONE, _PathArgument(1)],
+    "linkat": [_NAME_IN_FOLDER, _PathArgument(3, folder=2)],
+    "renameat": [_NAME_IN_FOLDER, _PathArgument(3, folder=2)],
+    "renameat2": [_NAME_IN_FOLDER, _PathArgument(3, folder=2)],
+}
+"""Unlike the calls above, they act on a symbolic link itself."""
+
+
 class Confinement:
     """The keeper makes it and supervises it, and the script's process enters it."""
 
     def __init__(self, scratch: Path, writable: list[Path]) -> None:
         version = _version()
-        if Path.cwd().is_relative_to(_SHARED_MEMORY):
-            raise OSError(f"Landlock cannot protect a working directory in {_SHARED_MEMORY}")
         self._own_folders = [scratch, *writable]
         self._ruleset = _ruleset(version, self._own_folders)
         self.mirror = mirror.Mirror(scratch, writable)
+        self.shared_memory = shared_memory.SharedMemory()
         self._rules = _filter_rules(version)
         self._keepers_end, self._scripts_end = socket.socketpair()
 
@@ -72,21 +96,34 @@ class Confinement:
         while True:
             with contextlib.suppress(OSError):  # The caller was killed or interrupted.
                 request = seccomp.receive(listener)
-                if request.number == linux.number("connect"):
+                if request.call == "connect":
                     error = 0 if self._is_own_socket(request) else errno.ECONNREFUSED
                 else:
-                    self._prepare_write(request)
-                    error = 0  # Landlock decides.
+                    error = 0 if self._may_change(request) else errno.EACCES
                 seccomp.answer(listener, request, error)
 
-    def _prepare_write(self, request: seccomp.Request) -> None:
-        descriptor, address, flags = request.arguments[:3]
-        is_from_cwd = descriptor & 0xFFFFFFFF == _AT_FDCWD & 0xFFFFFFFF
-        folder = "cwd" if is_from_cwd else f"fd/{descriptor}"
-        with contextlib.suppress(OSError, OverflowError):
-            name = request.read(address, _MAX_PATH_BYTES).partition(b"\0")[0]
-            path = Path(f"/proc/{request.thread}", folder, os.fsdecode(name))
+    def _may_change(self, request: seccomp.Request) -> bool:
+        """False for others' files in shared memory. Landlock decides about all the rest."""
+        try:
+            paths = self._prepare_change(request)
+        except (OSError, OverflowError):
+            return True
+        return all(
+            mirror.is_within(path, self._own_folders) or self.shared_memory.claim(path)
+            for path in paths
+        )
+
+    def _prepare_change(self, request: seccomp.Request) -> list[Path]:
+        """Have the mirror copy a file that is about to be written. Returns the real paths."""
+        if request.call in _CHANGES_OF_NAMES:
+            paths = [_read_path(request, each) for each in _CHANGES_OF_NAMES[request.call]]
+            return [Path(os.path.realpath(path.parent), path.name) for path in paths]
+        argument = (_WRITES | _OPENS)[request.call]
+        path = _read_path(request, argument)
+        if request.call in _OPENS:
+            flags = request.arguments[argument.name + 1]
             self.mirror.prepare_write(path, truncates=bool(flags & os.O_TRUNC))
+        return [Path(os.path.realpath(path))]
 
     def _is_own_socket(self, request: seccomp.Request) -> bool:
         """A data loader's workers pass their tensors through a socket in the temporary folder."""
@@ -98,6 +135,15 @@ class Confinement:
             return False
         is_abstract = not name
         return not is_abstract and mirror.is_within(Path(path), self._own_folders)
+
+
+def _read_path(request: seccomp.Request, argument: _PathArgument) -> Path:
+    """The path by which the keeper reaches what the caller has named."""
+    descriptor = _AT_FDCWD if argument.folder is None else request.arguments[argument.folder]
+    is_from_cwd = descriptor & 0xFFFFFFFF == _AT_FDCWD & 0xFFFFFFFF
+    folder = "cwd" if is_from_cwd else f"fd/{descriptor}"
+    name = request.read(request.arguments[argument.name], _MAX_PATH_BYTES).partition(b"\0")[0]
+    return Path(f"/proc/{request.thread}", folder, os.fsdecode(name))
 
 
 def _version() -> int:
@@ -126,8 +172,7 @@ def _ruleset(version: int, own_folders: list[Path]) -> int:
     # A GPU can be driven through a device that is open for reading, so /dev is left out.
     shared = {path: _READ_FILE for path in Path("/").iterdir() if path.name != "dev"}
     shared |= {Path("/dev", name): use_file for name in _DEVICES}
-    # Python's locks and torch's shared tensors are files here, and no variable moves them.
-    shared[_SHARED_MEMORY.resolve()] = use_file | _MAKE_REGULAR_FILE | _REMOVE_FILE
+    shared[shared_memory.FOLDER] = use_file | _MAKE_REGULAR_FILE | _REMOVE_FILE
     for path, rights in shared.items():
         with contextlib.suppress(OSError):
             allow(path, rights)
@@ -164,8 +209,10 @@ def _filter_rules(version: int) -> list[seccomp.Rule]:
             for mode in (os.O_RDONLY, os.O_ACCMODE):
                 truncates = seccomp.Test(flags, mode | os.O_TRUNC, os.O_ACCMODE | os.O_TRUNC)
                 rules.append(rule(name, refuse, (truncates,)))
-    for mode in (os.O_WRONLY, os.O_RDWR):
-        rules.append(rule("openat", seccomp.ASK, (seccomp.Test(2, mode, os.O_ACCMODE),)))
+    for name, argument in _OPENS.items():
+        for flag in (os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_TRUNC):
+            rules.append(rule(name, seccomp.ASK, (seccomp.Test(argument.name + 1, flag, flag),)))
+    rules += [rule(name, seccomp.ASK) for name in (*_WRITES, *_CHANGES_OF_NAMES)]
 
     # Landlock does not guard modes, owners and times. Such calls succeed and do nothing, since
     # copying a file makes them. `Path.touch` creates a file only if setting its time has failed.

@@ -19,6 +19,7 @@ _NUMBERS = {
     "chmod": (90, None),
     "chown": (92, None),
     "connect": (42, 203),
+    "creat": (85, None),
     "fchmod": (91, 52),
     "fchmodat": (268, 53),
     "fchmodat2": (452, 452),
@@ -33,6 +34,8 @@ _NUMBERS = {
     "landlock_create_ruleset": (444, 444),
     "landlock_restrict_self": (446, 446),
     "lchown": (94, None),
+    "link": (86, None),
+    "linkat": (265, 37),
     "lremovexattr": (198, 15),
     "lsetxattr": (189, 6),
     "open": (2, None),
@@ -41,12 +44,17 @@ _NUMBERS = {
     "pivot_root": (155, 41),
     "removexattr": (197, 14),
     "removexattrat": (466, 466),
+    "rename": (82, None),
+    "renameat": (264, 38),
+    "renameat2": (316, 276),
     "seccomp": (317, 277),
     "setxattr": (188, 5),
     "setxattrat": (463, 463),
     "socket": (41, 198),
     "socketpair": (53, 199),
     "truncate": (76, 45),
+    "unlink": (87, None),
+    "unlinkat": (263, 35),
     "unshare": (272, 97),
     "utime": (132, None),
     "utimensat": (280, 88),
@@ -64,6 +72,10 @@ def number(name: str) -> int | None:
     if machine not in _MACHINES:
         raise OSError(f"{machine} processors are not supported")
     return _NUMBERS[name][_MACHINES.index(machine)]
+
+
+def name_of(call_number: int) -> str:
+    return next(name for name in _NUMBERS if number(name) == call_number)
 
 
 def call(name: str, *arguments: _Argument) -> int:

@@ -57,7 +57,7 @@ class Rule(NamedTuple):
 class Request(NamedTuple):
     key: int
     thread: int
-    number: int
+    call: str
     arguments: list[int]
 
     def read(self, address: int, size: int) -> bytes:
@@ -114,7 +114,7 @@ def receive(listener: int) -> Request:
     buffer = bytearray(_REQUEST.size)
     fcntl.ioctl(listener, _RECEIVE, buffer)
     key, thread, _flags, number, _architecture, _address, *arguments = _REQUEST.unpack(buffer)
-    return Request(key, thread, number, arguments)
+    return Request(key, thread, linux.name_of(number), arguments)
 
 
 def answer(listener: int, request: Request, error: int) -> None:
