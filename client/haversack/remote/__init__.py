@@ -13,5 +13,6 @@ credentials      certificates and tokens
 courier          the job's side of the process that makes its calls
 courier_process  that process
 errands          the messages between the two
+adoption         hides the courier from a job that is process 1
 sigterm          how the courier learns that this signal has ended the job
 """

@@ -21,11 +21,11 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from haversack.remote import credentials, errands, sigterm
+from haversack.remote import adoption, credentials, errands, sigterm
 from haversack.remote.errands import Address, Answer, Errand, ServerCall
 
 # It forks at once, so that a script which waits for its children never meets this one.
-# Only a job that is process 1 adopts it again.
+# Only a job that is process 1 adopts it again: see `adoption`.
 _CODE = f"""
 import os, sys
 os.closerange({errands.SIGTERM_DESCRIPTOR + 1}, min(os.sysconf("SC_OPEN_MAX"), 1 << 16))
@@ -185,6 +185,7 @@ def _start_process(connection: int, variables: dict[str, str]) -> None:
         child = os.posix_spawn(
             sys.executable, command, environment, file_actions=actions, setpgroup=0
         )
+    adoption.hide(process_group=child)
     with contextlib.suppress(ChildProcessError):
         os.waitpid(child, 0)
 
