@@ -1,5 +1,6 @@
 """Runs a small uncompiled job with and without Haversack, in this process."""
 
+import multiprocessing
 import random
 import warnings
 from contextlib import nullcontext
@@ -76,3 +77,18 @@ def same_as_plain(job, memory=NO_ROOM, tolerance=0.0, **settings):
     (expected, _), (got, report) = outcome(job), outcome(job, memory, **settings)
     torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
     return report and report.recomputed_share
+
+
+def by_another_process(tensor):
+    """Shares the tensor, as Hogwild does. Returns a function that has a child add 1 to it."""
+    tensor.share_memory_()
+
+    def write():
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: tensor.detach().numpy().__iadd__(1)
+        )
+        child.start()
+        child.join()
+        assert child.exitcode == 0
+
+    return write

@@ -17,6 +17,7 @@ from tests.pytorch.eager.loops import (
     Block,
     Model,
     batch,
+    by_another_process,
     same_as_plain,
     train,
 )
@@ -143,6 +144,7 @@ PARAMETER_WRITERS = {
     "compiled": lambda bias: partial(compiled(lambda x: x.detach()[:64].add_(1)), bias),
     "compiled, through data": lambda bias: partial(compiled(lambda x: x.data.add_(1)), bias),
     "by a compiled optimizer": compiled_step,
+    "by another process": by_another_process,
 }
 
 

@@ -2,12 +2,14 @@
 
 import gc
 import threading
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
 import haversack
+from tests.pytorch.eager.loops import by_another_process
 
 ROWS, WIDTH, LAYERS = 1024, 64, 3
 # The activations do not fit, so every plan recomputes matmuls.
@@ -78,6 +80,23 @@ def test_gradients_are_those_of_the_loss_that_was_computed(norm, backend):
         found = {name: gradients(model, compiled, change) for name, change in CHANGES.items()}
     assert all(graph.plan.cost for graph in registration.graphs)
     torch.testing.assert_close(found, dict.fromkeys(CHANGES, expected), rtol=1e-3, atol=1e-6)
+
+
+def by_an_earlier_array(weight):
+    return partial(weight.detach().numpy().__iadd__, 1)
+
+
+@pytest.mark.parametrize("prepare", [by_an_earlier_array, by_another_process])
+def test_parameters_may_be_shared_with_a_writer_that_nothing_sees(prepare):
+    model = new_model(nn.LayerNorm)
+    expected = gradients(model, model, lambda _: None)
+    gc.collect()
+    with haversack.register(memory=LIMIT, chunk=False, effort=10**7) as registration:
+        writers = {weight: prepare(weight) for weight in model.parameters()}
+        compiled = torch.compile(model, backend="aot_eager")
+        found = gradients(model, compiled, lambda weight: writers[weight]())
+    assert all(graph.plan.cost for graph in registration.graphs)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-6)
 
 
 def test_an_optimizers_step_between_the_passes_is_still_refused():

@@ -79,9 +79,13 @@ def may_seal(storage: UntypedStorage) -> bool:
     return storage.resizable() and storage not in _unsealable
 
 
-def has_array(storage: UntypedStorage) -> bool:
-    """Whether it is known to be shared with another library, which could write to it unseen."""
-    return storage in _unsealable or bool(_arrays.get(storage))
+def has_other_writer(storage: UntypedStorage) -> bool:
+    """Whether it is known to be shared with a library or a process that could write it unseen."""
+    if storage in _unsealable or _arrays.get(storage):
+        return True
+    if storage.device.type == "cpu":
+        return bool(storage.is_shared())
+    return not storage.resizable()  # Another process or library has allocated it.
 
 
 @contextmanager

@@ -239,7 +239,7 @@ class Recorder:
             value = self._activations.make_opaque(value, storage)
 
         if is_parameter:
-            if storages.has_array(storage):
+            if storages.has_other_writer(storage):
                 call.is_replayable = False
             elif not value.saves:
                 value.is_parameter = True

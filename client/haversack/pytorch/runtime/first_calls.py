@@ -177,13 +177,13 @@ class FirstCall:
         storage = tensor.untyped_storage()
         if isinstance(tensor, nn.Parameter):
             given = _Input(tensor, is_held=True)
-            has_array = storages.has_array(storage)
+            has_other_writer = storages.has_other_writer(storage)
         else:
             given = _Input(tensor, is_held=self._can_afford(storage.nbytes()))
-            has_array = not storages.may_seal(storage)
+            has_other_writer = not storages.may_seal(storage)
             if tensor.grad_fn is not None:
                 self.activation_bytes += storage.nbytes()
-        if has_array:  # Nothing would tell of a write through a NumPy array.
+        if has_other_writer:  # Nothing would tell of its write.
             self._keep_values(given)
         return given
 

@@ -6,7 +6,8 @@ recomputes them would use the new ones, and no version counter shows a change th
 the call's node is given the old values in place of the parameter.
 
 Copying all parameters in advance would double the model. So `eager` tells of a write just before it
-happens, and only then is that parameter copied.
+happens, and only then is that parameter copied. Nothing tells of a write by NumPy or by another
+process, so a parameter that they share is copied at once.
 """
 
 from __future__ import annotations
@@ -22,6 +23,8 @@ from torch import Tensor, UntypedStorage, nn
 from haversack.pytorch.compat import saved_tensors, storages, tensor_info
 from haversack.pytorch.eager.recorder import ZERO_3_MARK
 from haversack.pytorch.eager.values import layout_of
+
+_SMALL_BYTES = 64 << 10
 
 _waiting: set[weakref.ref[SavedParameters]] = set()
 """Unlike a `WeakSet`, it can be copied while another thread adds to it."""
@@ -72,6 +75,10 @@ class SavedParameters:
             for data in self._old_data.values()
             if _fills_its_storage(data)
         }
+        for data in filter(_needs_copy_at_once, self._old_data.values()):
+            storage = data.untyped_storage()
+            if self.reads(storage):
+                self.use_copy(storage, functools.cache(storage.clone))
         for earlier in _latest:
             if (call := earlier()) is not None:
                 call._let_go_if_moved()
@@ -127,6 +134,12 @@ def _is_plain_parameter(argument: Any) -> bool:
     if not isinstance(argument, nn.Parameter) or hasattr(argument, ZERO_3_MARK):
         return False
     return tensor_info.is_dense(argument)
+
+
+def _needs_copy_at_once(data: Tensor) -> bool:
+    """A GPU has no room to spare for a second copy of its large parameters."""
+    is_affordable = data.is_cpu or data.nbytes <= _SMALL_BYTES
+    return is_affordable and storages.has_other_writer(data.untyped_storage())
 
 
 def _fills_its_storage(data: Tensor) -> bool:

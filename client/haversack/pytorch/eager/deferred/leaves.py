@@ -129,7 +129,7 @@ class Leaves:
         if hasattr(base, ZERO_3_MARK):
             self.has_shards = True
             leaf.copy()
-        elif is_small or storages.has_array(tensor.untyped_storage()):
+        elif is_small or storages.has_other_writer(tensor.untyped_storage()):
             leaf.copy()
         elif self.is_parameter(tensor):
             with dispatch.WithoutModes():
