@@ -14,8 +14,9 @@ All this happens below autograd, which builds its usual graph and saves deferred
 hooks, `retain_grad` and a second backward pass work as ever. The logits' gradient is deferred in
 its turn, until a matmul makes it narrow.
 
-A noted operator is a **term**, and a plain tensor that terms read is a **leaf**. The matmul that
-begins it all is the **seed**. A deferred tensor is **whole** once it has been given its memory.
+A noted operator is a **term**, and a plain tensor that terms read is a **leaf**. An
+**expression** is either. The matmul that begins it all is the **seed**. A deferred tensor is
+**whole** once it has been given its memory.
 
 To defer other results, edit `seeds.py`. To keep a further operator from making a tensor whole, give
 it a rule in `simpler.py`, or a kind in `rewrites/rowwise/axes.py`.
@@ -35,7 +36,7 @@ it a rule in `simpler.py`, or a kind in `rewrites/rowwise/axes.py`.
     gradients   hooks the autograd nodes that are given a deferred gradient
     computing   computes terms, in a loop wherever that spares memory
     layouts     finds the rows of the noted operators, by `rewrites.rowwise`
-    sources     gives a chunk its rows
+    feeds       give a chunk its rows
     loops       the operator that runs the chunks
     extensions  makes a tensor whole before C++ code asks for its pointer
 """

@@ -15,30 +15,30 @@ from haversack.pytorch.eager.deferred.context import Context
 from haversack.pytorch.eager.deferred.leaves import Leaf
 from haversack.pytorch.eager.deferred.loops import empty_like
 from haversack.pytorch.eager.deferred.seeds import Seed
-from haversack.pytorch.eager.deferred.terms import Source
+from haversack.pytorch.eager.deferred.terms import Expression
 from haversack.pytorch.eager.deferred.views import ViewStep
 
 
 class Buffer:
     """It has a `term` until something needs its memory. From then on it is `whole`."""
 
-    def __init__(self, term: Source, seed: Seed, context: Context) -> None:
+    def __init__(self, term: Expression, seed: Seed, context: Context) -> None:
         self.like: Tensor = term.value
         """Its shape, type and strides, as a tensor on the meta device."""
-        self.term: Source | None = term
+        self.term: Expression | None = term
         self.whole: Tensor | None = None
         self.seed = seed
         self.context = context
         self.tensors: weakref.WeakValueDictionary[int, Wrapper] = weakref.WeakValueDictionary()
         self.stand_ins: list[Tensor] = []
         """The version counters of the plain tensors that have stood in for these in autograd."""
-        self._viewed: weakref.WeakKeyDictionary[ViewStep, Source] = weakref.WeakKeyDictionary()
+        self._viewed: weakref.WeakKeyDictionary[ViewStep, Expression] = weakref.WeakKeyDictionary()
         """Each view has one term, so that a chunk computes it once."""
         context.buffers.add(self)
         self._chunking = context.chunking
         self._chunking.add_deferred(self.like.nbytes)
 
-    def through(self, views: Sequence[ViewStep]) -> Source:
+    def through(self, views: Sequence[ViewStep]) -> Expression:
         """The term for a chain of views of this buffer."""
         assert self.term is not None
         term = self.term
@@ -53,7 +53,7 @@ class Buffer:
         self.context.keep(values, self.seed)
         self._viewed[view] = values
 
-    def overwrite(self, term: Source) -> None:
+    def overwrite(self, term: Expression) -> None:
         self.term = term
         self._viewed.clear()
 

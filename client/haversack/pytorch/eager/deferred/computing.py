@@ -17,17 +17,17 @@ from haversack.pytorch.eager.deferred.layouts import Layouts
 from haversack.pytorch.eager.deferred.leaves import Leaf
 from haversack.pytorch.eager.deferred.loops import Laid, LoopBuilder
 from haversack.pytorch.eager.deferred.seeds import Seed
-from haversack.pytorch.eager.deferred.terms import Source, Term, in_order
+from haversack.pytorch.eager.deferred.terms import Expression, Term, in_order
 
 aten = torch.ops.aten
 
 
-def whole(source: Source, seed: Seed, context: Context) -> Tensor:
+def whole(expression: Expression, seed: Seed, context: Context) -> Tensor:
     """Compute a wide term into a plain tensor, for an operator that needs all of it."""
-    if 2 * source.value.numel() >= seed.elements:
+    if 2 * expression.value.numel() >= seed.elements:
         seed.width.misses += 1
     with context.computing(), _on_its_stream(seed) as made:
-        result = _Computation(seed, context).whole(source)
+        result = _Computation(seed, context).whole(expression)
         made.append(result)
     return result
 
@@ -63,17 +63,17 @@ class _Computation:
     def __init__(self, seed: Seed, context: Context) -> None:
         self._seed = seed
         self._context = context
-        self._made: dict[Source, Tensor] = {}
+        self._made: dict[Expression, Tensor] = {}
 
-    def whole(self, source: Source) -> Tensor:
-        if source not in self._made:
-            if isinstance(source, Leaf):
-                self._made[source] = source.read()
-            elif self._is_one_operator(source):
-                self._made[source] = self.directly(source)
+    def whole(self, expression: Expression) -> Tensor:
+        if expression not in self._made:
+            if isinstance(expression, Leaf):
+                self._made[expression] = expression.read()
+            elif self._is_one_operator(expression):
+                self._made[expression] = self.directly(expression)
             else:
-                self._made[source] = self.of(source, is_narrow=False)
-        return self._made[source]
+                self._made[expression] = self.of(expression, is_narrow=False)
+        return self._made[expression]
 
     def of(self, term: Term, is_narrow: bool) -> Any:
         """A term's result, from a loop if that spares memory."""
@@ -101,7 +101,7 @@ class _Computation:
             loop = builder.build(ends, seed.chunk_elements)
         operands = [self.whole(each) for each in builder.operands]
         results: list[Tensor] = self._context.interceptor.run_own(loop, operands, list(outs))
-        terms = [layouts.sources[node] for node, _ in ends]
+        terms = [layouts.expressions[node] for node, _ in ends]
         work = max(each.work for each in terms if isinstance(each, Term))
         seed.times_computed += work * builder.elements / seed.elements
         chunking = self._context.chunking

@@ -18,7 +18,7 @@ from haversack.pytorch.eager.deferred.extensions import ExtensionWatch
 from haversack.pytorch.eager.deferred.leaves import Leaf, Leaves
 from haversack.pytorch.eager.deferred.loops import InChunks
 from haversack.pytorch.eager.deferred.seeds import Seed, Seeds
-from haversack.pytorch.eager.deferred.terms import Source, Term, in_order
+from haversack.pytorch.eager.deferred.terms import Expression, Term, in_order
 from haversack.pytorch.eager.passes import Pass
 from haversack.pytorch.eager.values import Save
 from haversack.pytorch.rewrites.interface import UnsupportedError
@@ -83,19 +83,19 @@ class Context:
         if self.interceptor.is_watching() and not autograd_state.is_in_backward():
             self.extensions.start(tensor_type)
 
-    def keep(self, end: Source, seed: Seed) -> None:
+    def keep(self, end: Expression, seed: Seed) -> None:
         """Make a term's leaves safe from later writes.
 
         Raises `UnsupportedError` if it is to be computed now.
         """
         if isinstance(end, Term) and (end.depth > _MAX_DEPTH or end.work > _MAX_WORK):
             raise UnsupportedError("too much was noted")
-        for source in in_order([end], stops=lambda term: term.is_kept):
-            if isinstance(source, Leaf) and not source.is_kept:
-                is_small = _SMALL_LEAF_RATIO * source.nbytes <= seed.elements
+        for expression in in_order([end], stops=lambda term: term.is_kept):
+            if isinstance(expression, Leaf) and not expression.is_kept:
+                is_small = _SMALL_LEAF_RATIO * expression.nbytes <= seed.elements
                 with self.computing():
-                    self.leaves.keep(source, is_small or not self.interceptor.is_watching())
-            source.is_kept = True
+                    self.leaves.keep(expression, is_small or not self.interceptor.is_watching())
+            expression.is_kept = True
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:

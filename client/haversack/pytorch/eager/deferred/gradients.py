@@ -52,8 +52,8 @@ def hook_nodes(roots: Iterable[Any], context: Context) -> list[Any]:
 
 def has_deferred_input(node: Any, context: Context) -> bool:
     """Whether the node's first input, and so the gradient that it makes, was deferred."""
-    source, place = node.next_functions[0]
-    shapes = [] if source is None else wrappers.shapes_of_gradients(source)
+    producer, place = node.next_functions[0]
+    shapes = [] if producer is None else wrappers.shapes_of_gradients(producer)
     return any(shape in context.seeds.shapes for shape in shapes[place : place + 1])
 
 

@@ -19,7 +19,7 @@ import torch
 from torch import fx
 
 from haversack.pytorch.compat import nodes
-from haversack.pytorch.eager.deferred.terms import MOVES, Source, Term, in_order
+from haversack.pytorch.eager.deferred.terms import MOVES, Expression, Term, in_order
 from haversack.pytorch.rewrites.interface import UnsupportedError
 from haversack.pytorch.rewrites.rowwise import axes
 from haversack.pytorch.rewrites.rowwise.axes import OperandRows, OpKind, shape_of
@@ -58,17 +58,19 @@ class Layouts:
         self._columns = columns
         self._rows = rows
         self.graph = fx.Graph()
-        self.nodes: dict[Source, fx.Node] = {}
-        for source in in_order(ends):
-            if isinstance(source, Term):
-                args, kwargs = source.call(self.nodes.__getitem__)
-                node = self.graph.create_node("call_function", source.operator, args, kwargs, "t")
+        self.nodes: dict[Expression, fx.Node] = {}
+        for expression in in_order(ends):
+            if isinstance(expression, Term):
+                args, kwargs = expression.call(self.nodes.__getitem__)
+                node = self.graph.create_node(
+                    "call_function", expression.operator, args, kwargs, "t"
+                )
             else:
                 node = self.graph.placeholder("leaf")
-            node.meta["val"] = source.value
+            node.meta["val"] = expression.value
             node.meta[axes.KNOWN_KIND] = axes.kind_of(node)
-            self.nodes[source] = node
-        self.sources = {node: source for source, node in self.nodes.items()}
+            self.nodes[expression] = node
+        self.expressions = {node: expression for expression, node in self.nodes.items()}
         self._routes: dict[tuple[fx.Node, RowLayout], Route | None] = {}
 
     def best(self, node: fx.Node) -> RowLayout | None:

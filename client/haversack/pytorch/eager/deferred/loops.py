@@ -8,7 +8,7 @@ For `log_softmax(hidden @ weight).gather(1, labels)`, it does this:
         picked[start:end] = log_softmax(logits).gather(1, labels[start:end])
 
 `LoopBuilder` makes the body. It translates the terms between two moves into one `_Block`, and links
-the blocks by the classes of `sources.py`.
+the blocks by the classes of `feeds.py`.
 
 The recorder sees a whole loop as one operator. So its results can be dropped and replayed like any
 others, and it is tried again if memory runs out.
@@ -28,10 +28,10 @@ from torch import Tensor, fx
 from haversack.pytorch.analysis.calls import OperatorCall
 from haversack.pytorch.analysis.prices import Prices
 from haversack.pytorch.compat import nodes
-from haversack.pytorch.eager.deferred import sources
+from haversack.pytorch.eager.deferred import feeds
+from haversack.pytorch.eager.deferred.feeds import Rows
 from haversack.pytorch.eager.deferred.layouts import Layouts, moved_axis, row_elements
-from haversack.pytorch.eager.deferred.sources import Rows
-from haversack.pytorch.eager.deferred.terms import Source
+from haversack.pytorch.eager.deferred.terms import Expression
 from haversack.pytorch.eager.footprints import Footprint, OwnOperator
 from haversack.pytorch.rewrites.rowwise import axes, loop
 from haversack.pytorch.rewrites.rowwise.axes import OperandRows, OpKind, shape_of
@@ -69,7 +69,7 @@ class InChunks(OwnOperator):
 
     def __init__(
         self,
-        body: sources.Computed,
+        body: feeds.Computed,
         kinds: list[loop.Result],
         outputs: list[Output],
         chunks: list[tuple[int, int]],
@@ -93,8 +93,8 @@ class InChunks(OwnOperator):
                 target /= output.divisor
             if output.layout.is_total:
                 result.copy_(target)
-            elif sources.flat_view(result, output.layout) is None:
-                arranged = sources.rows_first(result, output.layout)
+            elif feeds.flat_view(result, output.layout) is None:
+                arranged = feeds.rows_first(result, output.layout)
                 arranged.copy_(target.view(arranged.shape))
         return results
 
@@ -107,7 +107,7 @@ class LoopBuilder:
         self._device = device
         self._places: dict[fx.Node, int] = {}
         """Each operand's position among the loop's arguments."""
-        self._sources: dict[Laid, tuple[Rows, RowCost]] = {}
+        self._feeds: dict[Laid, tuple[Rows, RowCost]] = {}
         self._row_elements = 1
         """The elements in one row of a chunk's widest tensor."""
         self._itemsize = 4
@@ -117,9 +117,9 @@ class LoopBuilder:
         """How many elements of its widest tensor the whole loop computes."""
 
     @property
-    def operands(self) -> list[Source]:
+    def operands(self) -> list[Expression]:
         """The leaves that the loop reads, and the terms that it needs whole."""
-        return [self._layouts.sources[node] for node in self._places]
+        return [self._layouts.expressions[node] for node in self._places]
 
     def build(self, ends: Sequence[Laid], chunk_elements: int) -> InChunks:
         """All `ends` have equally many rows. A chunk's widest tensor has about so many elements."""
@@ -150,22 +150,22 @@ class LoopBuilder:
     def _input(self, node: fx.Node, read: OperandRows | None) -> tuple[Rows, RowCost]:
         """Where a block gets an operand that it does not compute itself."""
         if read is not None and self._layouts.route_for(node, read) is not None:
-            return self._source(node, read.layout)
+            return self._feed(node, read.layout)
         place = self._places.setdefault(node, len(self._places))
-        source = sources.Whole(place) if read is None else sources.Given(place, read)
-        return source, RowCost()
+        feed = feeds.Whole(place) if read is None else feeds.Given(place, read)
+        return feed, RowCost()
 
-    def _source(self, node: fx.Node, layout: RowLayout) -> tuple[Rows, RowCost]:
-        if (node, layout) not in self._sources:
+    def _feed(self, node: fx.Node, layout: RowLayout) -> tuple[Rows, RowCost]:
+        if (node, layout) not in self._feeds:
             route = self._layouts.route(node, layout)
             assert route is not None
             if route.is_move:
-                self._sources[node, layout] = self._move(node, layout, route.reads)
+                self._feeds[node, layout] = self._move(node, layout, route.reads)
             else:
                 block = _Block(self._layouts, self._input)
                 body, _ = block.finish([(node, layout)])
-                self._sources[node, layout] = body, self._work(block, set())
-        return self._sources[node, layout]
+                self._feeds[node, layout] = body, self._work(block, set())
+        return self._feeds[node, layout]
 
     def _move(
         self, node: fx.Node, layout: RowLayout, reads: dict[fx.Node, OperandRows]
@@ -178,7 +178,7 @@ class LoopBuilder:
             pieces = given["tensors"]
             inputs, works = zip(*(self._input(each, reads[each]) for each in pieces), strict=True)
             sizes = [shape_of(each)[axis] for each in pieces]
-            joined = sources.Joined(inputs, sources.Digit(layout, axis, size), sizes)
+            joined = feeds.Joined(inputs, feeds.Digit(layout, axis, size), sizes)
             # A row comes from one piece, which may be the costliest.
             return joined, RowCost(
                 peak_bytes=max(each.peak_bytes for each in works) + _row_bytes(node, layout),
@@ -187,11 +187,11 @@ class LoopBuilder:
                 repeated_flops=max(each.repeated_flops for each in works),
             )
         operand = given["self"]
-        source, work = self._input(operand, reads[operand])
+        feed, work = self._input(operand, reads[operand])
         is_slice = node.target is aten.slice.Tensor
         picked = np.arange(*node.args[2:]) if is_slice else given["index"]  # type: ignore[arg-type]
-        digit = sources.Digit(layout if size > 1 else reads[operand].layout, axis, size)
-        return sources.Picked(source, digit, picked, shape_of(operand)[axis]), work
+        digit = feeds.Digit(layout if size > 1 else reads[operand].layout, axis, size)
+        return feeds.Picked(feed, digit, picked, shape_of(operand)[axis]), work
 
     def _work(self, block: _Block, ends: set[fx.Node]) -> RowCost:
         """What one row of a block takes. Each tensor is held from its step to its last use."""
@@ -242,7 +242,7 @@ class LoopBuilder:
         longest = max(end - start for start, end in chunks)
         scratch_bytes = int(work.peak_bytes * longest)
         for output, kind in zip(outputs, kinds, strict=True):
-            is_apart = kind.kind == "rows" and sources.flat_view(output.like, output.layout) is None
+            is_apart = kind.kind == "rows" and feeds.flat_view(output.like, output.layout) is None
             if is_apart or kind.dtype is not output.like.dtype:
                 scratch_bytes += output.like.numel() * kind.dtype.itemsize
         prices = Prices.on(self._device)
@@ -268,22 +268,22 @@ class _Block(Translation):
     def __init__(
         self,
         layouts: Layouts,
-        source: Callable[[fx.Node, OperandRows | None], tuple[Rows, RowCost]],
+        feed: Callable[[fx.Node, OperandRows | None], tuple[Rows, RowCost]],
     ) -> None:
         super().__init__()
         self._layouts = layouts
-        self._source = source
-        self._sources: dict[fx.Node, Rows] = {}
+        self._feed = feed
+        self._feeds: dict[fx.Node, Rows] = {}
         self.operands: dict[Laid, list[Laid]] = {}
         """For each tensor of a chunk, in the order in which they are made: those that it reads."""
         self.inputs: dict[Laid, RowCost] = {}
-        """What one row takes of each tensor that comes from another source."""
+        """What one row takes of each tensor that comes from another feed."""
 
     @property
     def steps(self) -> list[Laid]:
         return list(self.operands)
 
-    def finish(self, results: Sequence[Laid]) -> tuple[sources.Computed, list[loop.Result]]:
+    def finish(self, results: Sequence[Laid]) -> tuple[feeds.Computed, list[loop.Result]]:
         outputs = []
         kinds = []
         for node, layout in results:
@@ -292,7 +292,7 @@ class _Block(Translation):
             outputs += values
             kinds.append(kind)
         self._graph.output(outputs)
-        return sources.Computed(self._graph, self._sources), kinds
+        return feeds.Computed(self._graph, self._feeds), kinds
 
     def _visit(self, node: fx.Node, read: OperandRows, is_result: bool = False) -> None:
         """Translate the operands first, so that the translation itself does not recurse deeply."""
@@ -301,8 +301,8 @@ class _Block(Translation):
             return
         route = self._layouts.route(*step) if is_result else self._layouts.route_for(node, read)
         if route is None or route.is_move:
-            source, self.inputs[step] = self._source(node, read)
-            self._values[step] = self._placeholder(source)
+            feed, self.inputs[step] = self._feed(node, read)
+            self._values[step] = self._placeholder(feed)
             self.operands[step] = []
             return
         with_rows = {each: own for each, own in route.reads.items() if not own.broadcast}
@@ -316,12 +316,12 @@ class _Block(Translation):
         if read is not None and not read.broadcast:
             return self._values[node, read.layout]
         if (node, read) not in self._values:
-            self._values[node, read] = self._placeholder(self._source(node, read)[0])
+            self._values[node, read] = self._placeholder(self._feed(node, read)[0])
         return self._values[node, read]
 
-    def _placeholder(self, source: Rows) -> fx.Node:
+    def _placeholder(self, feed: Rows) -> fx.Node:
         placeholder = self._graph.placeholder("input")
-        self._sources[placeholder] = source
+        self._feeds[placeholder] = feed
         return placeholder
 
     def _call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -355,7 +355,7 @@ def _target(result: Tensor, output: Output, kind: loop.Result) -> Tensor:
     """What the chunks are stored in: the result itself, wherever that can be."""
     if output.layout.is_total:
         return result if kind.dtype is result.dtype else torch.empty_like(result, dtype=kind.dtype)
-    flat = sources.flat_view(result, output.layout)
+    flat = feeds.flat_view(result, output.layout)
     one_row = output.layout.one_row(tuple(result.shape))
     return result.new_empty(output.layout.rows, *one_row) if flat is None else flat
 

@@ -22,7 +22,7 @@ from haversack.pytorch.eager.deferred import computing, gradients, simpler, view
 from haversack.pytorch.eager.deferred.leaves import Leaf
 from haversack.pytorch.eager.deferred.loops import empty_like
 from haversack.pytorch.eager.deferred.tensor import Deferred, deferred_in
-from haversack.pytorch.eager.deferred.terms import Source, Term, mapped, on_meta, shaped
+from haversack.pytorch.eager.deferred.terms import Expression, Term, mapped, on_meta, shaped
 from haversack.pytorch.eager.recorder import tensors_in
 from haversack.pytorch.rewrites.interface import UnsupportedError
 from haversack.pytorch.rewrites.rowwise.axes import OpKind, kind_of_operator
@@ -66,8 +66,8 @@ def run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def term_for(call: OperatorCall) -> Term:
-    args = mapped(tuple(call.args), Tensor, _source)
-    kwargs = {name: mapped(each, Tensor, _source) for name, each in call.kwargs.items()}
+    args = mapped(tuple(call.args), Tensor, _expression_of)
+    kwargs = {name: mapped(each, Tensor, _expression_of) for name, each in call.kwargs.items()}
     return Term(call.operator, args, kwargs, on_meta(call.operator, args, kwargs))
 
 
@@ -138,7 +138,7 @@ def _row_wise(call: OperatorCall, wide: list[Deferred]) -> Any:
         if _is_worth_deferring(term.value, call, largest):
             return largest.with_contents(term)
         return computing.whole(term, seed, context)
-    if not any(isinstance(each, Term) for each in term.sources):
+    if not any(isinstance(each, Term) for each in term.inputs):
         raise UnsupportedError("all operands are whole")
     if kind is OpKind.MATMUL and not autograd_state.is_in_backward() and call.args[-2] is largest:
         seed.width.is_inner = True
@@ -148,45 +148,45 @@ def _row_wise(call: OperatorCall, wide: list[Deferred]) -> Any:
     return computing.narrow(term, seed, context)
 
 
-def _is_worth_deferring(like: Tensor, call: OperatorCall, source: Deferred) -> bool:
+def _is_worth_deferring(like: Tensor, call: OperatorCall, operand: Deferred) -> bool:
     """Not if it is small, unless it is one of the many parts of a graph or of a gradient."""
     is_saved = torch.is_grad_enabled() and any(each.requires_grad for each in _tensors(call))
     return (
         is_saved
         or autograd_state.is_in_backward()
-        or like.numel() > source.buffer.seed.chunk_elements
+        or like.numel() > operand.buffer.seed.chunk_elements
     )
 
 
-def _views(call: OperatorCall, source: Deferred) -> Any:
-    if source is not call.args[0]:
+def _views(call: OperatorCall, operand: Deferred) -> Any:
+    if operand is not call.args[0]:
         raise UnsupportedError(call.name)
-    args = source.like, *call.args[1:]
+    args = operand.like, *call.args[1:]
     like = on_meta(call.operator, args, dict(call.kwargs))
     on_like = OperatorCall(call.operator, args, call.kwargs, like)
     made = []
     with dispatch.WithoutModes():
         for place, result in enumerate(tensors_in(like)):
-            made.append(source.viewed(views.views_for(on_like, result, place), result))
+            made.append(operand.viewed(views.views_for(on_like, result, place), result))
     return made[0] if isinstance(like, Tensor) else made
 
 
-def _factory(call: OperatorCall, source: Deferred) -> Any:
+def _factory(call: OperatorCall, operand: Deferred) -> Any:
     """Handle an operator such as `zeros_like`, which reads no values."""
-    seed = source.buffer.seed
+    seed = operand.buffer.seed
     given = call.arguments
-    like = on_meta(call.operator, (source.like, *call.args[1:]), dict(call.kwargs))
+    like = on_meta(call.operator, (operand.like, *call.args[1:]), dict(call.kwargs))
     name = call.name.removeprefix("new_").removesuffix("_like")
     fill = given.get("fill_value", _FILLS.get(name))
     if name == "empty_strided" and autograd_state.is_in_backward():
         fill = 0  # Autograd is about to copy a gradient into it.
-    is_wide = like.dim() > 1 and like.numel() > 0 and source.columns in like.shape
+    is_wide = like.dim() > 1 and like.numel() > 0 and operand.columns in like.shape
     is_here = given.get("device") in (None, seed.device)
-    if isinstance(fill, int | float) and is_wide and is_here and _stays_deferred(source):
-        return source.with_contents(Term.filled(like, fill, seed.device))
+    if isinstance(fill, int | float) and is_wide and is_here and _stays_deferred(operand):
+        return operand.with_contents(Term.filled(like, fill, seed.device))
     if name == "empty" and is_here:
         return empty_like(like, seed.device)
-    blank = source.like if call.name.endswith("_like") else shaped([0], source.dtype)
+    blank = operand.like if call.name.endswith("_like") else shaped([0], operand.dtype)
     return call.operator(empty_like(blank, seed.device), *call.args[1:], **call.kwargs)
 
 
@@ -201,11 +201,11 @@ def _in_place(call: OperatorCall) -> Tensor:
     term_for(call)  # It checks the shapes and the types.
     others = call.args[1:]
     if call.name == "zero_":
-        new: Source = Term.filled(target.like, 0, buffer.seed.device)
+        new: Expression = Term.filled(target.like, 0, buffer.seed.device)
     elif call.name == "fill_" and not isinstance(others[0], Tensor):
         new = Term.filled(target.like, others[0], buffer.seed.device)
     elif call.name in ("copy_", "fill_"):
-        new = _source(others[0].to(target.device))
+        new = _expression_of(others[0].to(target.device))
         if new.value.dim() > target.dim():
             raise UnsupportedError(call.name)
         new = Term.of(aten.clone.default, Term.of(aten.expand.default, new, list(target.shape)))
@@ -220,14 +220,14 @@ def _in_place(call: OperatorCall) -> Tensor:
     return target
 
 
-def _out_of_place(call: OperatorCall) -> Source:
+def _out_of_place(call: OperatorCall) -> Expression:
     """What an operator in place is to write."""
     is_put = call.name in ("_index_put_impl_", "index_put_")
     functional = aten.index_put.default if is_put else _out_of_place_operator(call.operator)
     plain = OperatorCall(functional, call.args[:4] if is_put else call.args, call.kwargs, None)
     rule = None if functional is None else simpler.rule_for(plain)
     if rule is not None:
-        return Term.of(aten.clone.default, _source(rule(*plain.args, **plain.kwargs)))
+        return Term.of(aten.clone.default, _expression_of(rule(*plain.args, **plain.kwargs)))
     if functional is None or kind_of_operator(functional) not in (OpKind.ELEMENTWISE, OpKind.ALONG):
         raise UnsupportedError(call.name)
     if any(each.device != call.args[0].device and each.dim() for each in _tensors(call)):
@@ -317,8 +317,8 @@ def _is_real(tensor: Tensor) -> bool:
     return not tensor.is_complex() and tensor.numel() > 0
 
 
-def _source(tensor: Tensor) -> Source:
-    return tensor.source() if isinstance(tensor, Deferred) else Leaf(tensor)
+def _expression_of(tensor: Tensor) -> Expression:
+    return tensor.expression() if isinstance(tensor, Deferred) else Leaf(tensor)
 
 
 def _tensors(call: OperatorCall) -> list[Tensor]:

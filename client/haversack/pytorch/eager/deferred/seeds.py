@@ -1,6 +1,6 @@
 """Which results are deferred.
 
-A **seed** is a matmul whose result has at least twice the columns of its source. If a further
+A **seed** is a matmul whose result has at least twice the columns of its input. If a further
 matmul narrows such a result again, it is **inner**, as an MLP's is. Otherwise it is a **head**.
 
 - A head costs one more matmul in chunks. It is deferred if it is large, and if the step would
@@ -42,7 +42,7 @@ _INNER_TENSORS = 5
 _INNER_BYTES = 16
 # An MLP that takes less than this share of the room is never cut.
 _MIN_INNER_SHARE = 0.5
-# Queries, keys and values together are up to this many times as wide as their source.
+# Queries, keys and values together are up to this many times as wide as their input.
 _ATTENTION_WIDENING = 3
 # A head whose loss takes less than this share of the room is not worth cutting.
 _MIN_HEAD_SHARE = 0.25

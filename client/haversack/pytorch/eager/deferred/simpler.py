@@ -65,22 +65,24 @@ def _is_extreme(call: OperatorCall) -> bool:
 
 def _reduction_rule(call: OperatorCall) -> Rule | None:
     """A reduction along the columns and some rows becomes two, with the columns first."""
-    source = call.args[0]
+    operand = call.args[0]
     given = call.arguments
-    dims = [dim % source.dim() for dim in given.get("dim") or range(source.dim())]
-    columns = [dim for dim in dims if source.shape[dim] == source.columns][-1:]
+    dims = [dim % operand.dim() for dim in given.get("dim") or range(operand.dim())]
+    columns = [dim for dim in dims if operand.shape[dim] == operand.columns][-1:]
     if call.operator in _OF_ALL:
         first = _OF_ALL[call.operator]
-        return lambda _: call.operator(first(source, columns[0] if columns else -1, True))
+        return lambda _: call.operator(first(operand, columns[0] if columns else -1, True))
     if len(dims) < 2 or not columns:
         return None
 
     def in_two_steps(*_args: Any, **_kwargs: Any) -> Tensor:
         reduce: Any = _IN_TWO_STEPS[call.name]
-        dtype = given.get("dtype") or source.dtype
+        dtype = given.get("dtype") or operand.dtype
         is_rounded = call.name in ("sum", "mean") and dtype.is_floating_point
         wide = {"dtype": torch.promote_types(dtype, torch.float32)} if is_rounded else {}
-        result = call.operator(reduce(source, columns, True, **wide), *call.args[1:], **call.kwargs)
+        result = call.operator(
+            reduce(operand, columns, True, **wide), *call.args[1:], **call.kwargs
+        )
         return result.to(dtype) if is_rounded else result  # type: ignore[no-any-return]
 
     return in_two_steps
@@ -128,12 +130,14 @@ def _nll_loss_backward(
     return scores.new_zeros(scores.shape).scatter(1, index, picked)
 
 
-def _dropout(source: Tensor, probability: float, is_training: bool | None) -> tuple[Tensor, Tensor]:
+def _dropout(
+    operand: Tensor, probability: float, is_training: bool | None
+) -> tuple[Tensor, Tensor]:
     """The mask is drawn whole, from the same random numbers, and applied to each chunk."""
     if is_training is False or not 0 < probability < 1:
         raise UnsupportedError("it draws nothing")
-    mask = aten.native_dropout(torch.empty_like(source), probability, is_training)[1]
-    return aten.native_dropout_backward(source, mask, 1 / (1 - probability)), mask
+    mask = aten.native_dropout(torch.empty_like(operand), probability, is_training)[1]
+    return aten.native_dropout_backward(operand, mask, 1 / (1 - probability)), mask
 
 
 def _batched_matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -183,19 +187,19 @@ def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return torch.cat([each.unsqueeze(dim) for each in tensors], dim)
 
 
-def _index_select(source: Tensor, dim: int, index: Tensor) -> Tensor:
-    return _index(source, [*[None] * (dim % source.dim()), index.reshape(-1)])
+def _index_select(operand: Tensor, dim: int, index: Tensor) -> Tensor:
+    return _index(operand, [*[None] * (dim % operand.dim()), index.reshape(-1)])
 
 
-def _index(source: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    columns = _column_index(source, indices)
+def _index(operand: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    columns = _column_index(operand, indices)
     if columns is not None:
-        return source.gather(-1, columns)
-    rows, columns = _row_numbers(source, indices)
+        return operand.gather(-1, columns)
+    rows, columns = _row_numbers(operand, indices)
     if columns is None:
-        rest = source.shape[sum(_axes_of(each) for each in indices) :]
-        return _rows_of(source.reshape(-1, *rest), rows.ravel()).view(*rows.shape, *rest)
-    picked = _rows_of(source.reshape(-1, source.shape[-1]), rows.ravel())
+        rest = operand.shape[sum(_axes_of(each) for each in indices) :]
+        return _rows_of(operand.reshape(-1, *rest), rows.ravel()).view(*rows.shape, *rest)
+    picked = _rows_of(operand.reshape(-1, operand.shape[-1]), rows.ravel())
     return picked.gather(1, columns.reshape(-1, 1)).view(rows.shape)
 
 
@@ -237,28 +241,30 @@ def _index_put(
     return base + _rows_of(with_zeros, places).view(base.shape)
 
 
-def _column_index(source: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
-    """For `source[..., index]`: the same as an index for `gather`."""
+def _column_index(operand: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
+    """For `operand[..., index]`: the same as an index for `gather`."""
     *others, index = indices
-    if len(indices) < source.dim() or any(each is not None for each in others):
+    if len(indices) < operand.dim() or any(each is not None for each in others):
         return None
     if index is None or index.dim() != 1 or isinstance(index, Deferred):
         raise UnsupportedError("the columns get several axes")
-    numbers = torch.arange(source.shape[-1], device=source.device)[index]
-    return numbers.expand(*source.shape[:-1], -1)
+    numbers = torch.arange(operand.shape[-1], device=operand.device)[index]
+    return numbers.expand(*operand.shape[:-1], -1)
 
 
-def _row_numbers(source: Tensor, indices: Sequence[Tensor | None]) -> tuple[Numbers, Tensor | None]:
+def _row_numbers(
+    operand: Tensor, indices: Sequence[Tensor | None]
+) -> tuple[Numbers, Tensor | None]:
     """The rows that indices of the first axes pick, and the columns if those are picked too."""
     if any(each is None or isinstance(each, Deferred) for each in indices):
         raise UnsupportedError("an axis is skipped")
     given: list[Any] = list(indices)
     columns = None
-    if sum(map(_axes_of, given)) == source.dim():
+    if sum(map(_axes_of, given)) == operand.dim():
         if _is_mask(given[-1]):
             raise UnsupportedError("a mask picks the columns")
-        columns = torch.arange(source.shape[-1], device=source.device)[given.pop()]
-    shape = source.shape[: sum(map(_axes_of, given))]
+        columns = torch.arange(operand.shape[-1], device=operand.device)[given.pop()]
+    shape = operand.shape[: sum(map(_axes_of, given))]
     with dispatch.WithoutModes():
         numbers = torch.arange(math.prod(shape), device="cpu").view(shape)
         rows = numbers[tuple(each.cpu() for each in given)]
@@ -270,12 +276,12 @@ def _row_numbers(source: Tensor, indices: Sequence[Tensor | None]) -> tuple[Numb
         return np.array(rows.numpy()), columns
 
 
-def _rows_of(source: Tensor, numbers: Numbers) -> Tensor:
-    if not isinstance(source, Deferred):
+def _rows_of(operand: Tensor, numbers: Numbers) -> Tensor:
+    if not isinstance(operand, Deferred):
         raise UnsupportedError("the rows are whole")
-    like = shaped([len(numbers), *source.shape[1:]], source.dtype)
-    term = Term(aten.index_select.default, (source.source(), 0, numbers), {}, like)
-    return source.with_contents(term)
+    like = shaped([len(numbers), *operand.shape[1:]], operand.dtype)
+    term = Term(aten.index_select.default, (operand.expression(), 0, numbers), {}, like)
+    return operand.with_contents(term)
 
 
 def _zeros(beside: Tensor, shape: Sequence[int]) -> Tensor:

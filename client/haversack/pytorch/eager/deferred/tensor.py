@@ -17,7 +17,7 @@ from haversack.pytorch.eager.deferred.buffers import Buffer
 from haversack.pytorch.eager.deferred.context import Context
 from haversack.pytorch.eager.deferred.leaves import Leaf
 from haversack.pytorch.eager.deferred.seeds import Seed
-from haversack.pytorch.eager.deferred.terms import Source
+from haversack.pytorch.eager.deferred.terms import Expression
 from haversack.pytorch.eager.deferred.views import ViewStep
 from haversack.pytorch.eager.footprints import spanned_bytes
 from haversack.pytorch.eager.recorder import tensors_in
@@ -54,7 +54,7 @@ class Deferred(Wrapper):
     """Whether it has got another storage or shape. It then only passes operators on."""
 
     @classmethod
-    def noting(cls, term: Source, seed: Seed, context: Context, columns: int) -> Deferred:
+    def noting(cls, term: Expression, seed: Seed, context: Context, columns: int) -> Deferred:
         """A deferred tensor for this term, with a buffer of its own."""
         if not _is_compact(term.value):
             raise UnsupportedError("the result has gaps")
@@ -67,7 +67,7 @@ class Deferred(Wrapper):
         seed.buffer = seed.buffer or weakref.ref(buffer)
         return cls._on(buffer, term.value, columns, torch.is_inference_mode_enabled())
 
-    def with_contents(self, term: Source) -> Deferred:
+    def with_contents(self, term: Expression) -> Deferred:
         """A new tensor that follows from this one."""
         return self.noting(term, self.buffer.seed, self.buffer.context, self.columns)
 
@@ -118,7 +118,7 @@ class Deferred(Wrapper):
         with wrappers.without_jit_tracing():
             return deferred[0].buffer.context.run(func, args, kwargs or {})
 
-    def source(self) -> Source:
+    def expression(self) -> Expression:
         """Its contents now, as an argument of a term."""
         memory = self.memory()
         return self.buffer.through(self.views) if memory is None else Leaf(memory)
@@ -161,7 +161,7 @@ class Deferred(Wrapper):
         if memory is not None:
             return memory
         with dispatch.BelowAutograd():
-            return computing.whole(self.source(), self.buffer.seed, self.buffer.context)
+            return computing.whole(self.expression(), self.buffer.seed, self.buffer.context)
 
     def lasting_values(self) -> Tensor:
         """As `values_to_read`, and each later read of this view gets exactly the same bits."""

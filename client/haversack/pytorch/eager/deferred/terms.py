@@ -22,7 +22,7 @@ MOVES = aten.slice.Tensor, aten.index_select.default, aten.cat.default
 class Term:
     """One call of an operator that has not run. It never changes."""
 
-    __slots__ = ("args", "beginnings", "depth", "is_kept", "kwargs", "operator", "sources", "value")
+    __slots__ = ("args", "beginnings", "depth", "inputs", "is_kept", "kwargs", "operator", "value")
 
     def __init__(self, operator: Any, args: Any, kwargs: dict[str, Any], value: Any) -> None:
         self.operator = operator
@@ -31,9 +31,11 @@ class Term:
         """Like `args`, it has a term or a leaf in the place of each tensor."""
         self.value = value
         """Its result on the meta device."""
-        self.sources: list[Term | Leaf] = []
-        mapped((args, tuple(kwargs.values())), (Term, Leaf), self.sources.append)
-        self.depth: int = 1 + max((s.depth for s in self.sources if type(s) is Term), default=0)
+        self.inputs: list[Term | Leaf] = []
+        mapped((args, tuple(kwargs.values())), (Term, Leaf), self.inputs.append)
+        self.depth: int = 1 + max(
+            (each.depth for each in self.inputs if type(each) is Term), default=0
+        )
         self.beginnings = self._find_beginnings()
         """How often one row computes each matmul, or each move with all that lies behind it."""
         self.is_kept = False
@@ -54,21 +56,21 @@ class Term:
         return sum(self.beginnings.values())
 
     def _find_beginnings(self) -> dict[int, float]:
-        terms = [each for each in self.sources if isinstance(each, Term)]
+        terms = [each for each in self.inputs if isinstance(each, Term)]
         if not terms:
-            return {id(self): 1} if self.sources else {}
+            return {id(self): 1} if self.inputs else {}
         if self.operator in MOVES:  # What lies behind a move is computed anew for it.
-            whole = max(sum(each.value.numel() for each in self.sources), 1)
+            whole = max(sum(each.value.numel() for each in self.inputs), 1)
             return {id(self): sum(each.work * each.value.numel() for each in terms) / whole}
         return {key: count for each in terms for key, count in each.beginnings.items()}
 
     def call(self, tensor_for: Callable[[Any], Any]) -> tuple[Any, dict[str, Any]]:
-        """Its args and kwargs, with what `tensor_for` gives for each source."""
+        """Its args and kwargs, with what `tensor_for` gives for each expression."""
         kwargs = {name: mapped(v, (Term, Leaf), tensor_for) for name, v in self.kwargs.items()}
         return mapped(self.args, (Term, Leaf), tensor_for), kwargs
 
 
-Source = Term | Leaf
+Expression = Term | Leaf
 
 
 def mapped(item: Any, kinds: Any, function: Callable[[Any], Any]) -> Any:
@@ -101,31 +103,35 @@ def shaped(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=META)
 
 
-def in_order(ends: Iterable[Source], stops: Callable[[Term], bool] | None = None) -> list[Source]:
-    """The ends and all that they are made from, each after its sources.
+def in_order(
+    ends: Iterable[Expression], stops: Callable[[Term], bool] | None = None
+) -> list[Expression]:
+    """The ends and all that they are made from, each after its inputs.
 
-    A term for which `stops` is true is left out, and its sources are not searched.
+    A term for which `stops` is true is left out, and its inputs are not searched.
     """
-    found: dict[Source, None] = {}
+    found: dict[Expression, None] = {}
     for end in ends:
         _visit(end, stops, found)
     return list(found)
 
 
-def _visit(source: Source, stops: Callable[[Term], bool] | None, found: dict[Source, None]) -> None:
-    if source in found:
+def _visit(
+    expression: Expression, stops: Callable[[Term], bool] | None, found: dict[Expression, None]
+) -> None:
+    if expression in found:
         return
-    if isinstance(source, Term):
-        if stops and stops(source):
+    if isinstance(expression, Term):
+        if stops and stops(expression):
             return
-        for each in source.sources:
+        for each in expression.inputs:
             _visit(each, stops, found)
-    found[source] = None
+    found[expression] = None
 
 
-def leaves_of(end: Source) -> list[Leaf]:
+def leaves_of(end: Expression) -> list[Leaf]:
     return [each for each in in_order([end]) if isinstance(each, Leaf)]
 
 
-def _value(source: Source) -> Any:
-    return source.value
+def _value(expression: Expression) -> Any:
+    return expression.value

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from haversack.pytorch.analysis.calls import OperatorCall
-from haversack.pytorch.eager.deferred.terms import Source, Term
+from haversack.pytorch.eager.deferred.terms import Expression, Term
 from haversack.pytorch.rewrites.interface import UnsupportedError
 from haversack.pytorch.rewrites.rowwise.axes import OpKind, kind_of_operator
 
@@ -33,48 +33,48 @@ class ViewStep:
     value: Tensor
     """Its result on the meta device."""
 
-    def of(self, source: Source) -> Term:
-        return Term(self.operator, (source, *self.args), {}, self.value)
+    def of(self, operand: Expression) -> Term:
+        return Term(self.operator, (operand, *self.args), {}, self.value)
 
 
 def views_for(call: OperatorCall, result: Tensor, place: int) -> list[ViewStep]:
     """The views that give one of the results of a call on the meta device."""
     given = call.arguments
-    source = call.args[0]
+    operand = call.args[0]
     kind = kind_of_operator(call.operator)
-    if result.dtype is not source.dtype or not result.numel():
+    if result.dtype is not operand.dtype or not result.numel():
         raise UnsupportedError(call.name)
     if kind is OpKind.RESHAPE or call.name == "_reshape_alias":
-        return _reshape(source, result)
+        return _reshape(operand, result)
     if kind is OpKind.PERMUTE:
-        return [ViewStep(aten.permute.default, (_order(source.dim(), given),), result)]
+        return [ViewStep(aten.permute.default, (_order(operand.dim(), given),), result)]
     if call.name == "expand":
-        is_same = result.numel() == source.numel()
+        is_same = result.numel() == operand.numel()
         expanded = ViewStep(aten.expand.default, (list(result.shape),), result)
-        return _reshape(source, result) if is_same else [expanded]
+        return _reshape(operand, result) if is_same else [expanded]
 
-    dim = given.get("dim", 0) % max(source.dim(), 1)
+    dim = given.get("dim", 0) % max(operand.dim(), 1)
     step = 1
     if call.name == "slice":
         sliced = slice(given["start"], given["end"], given["step"])
-        start, _, step = sliced.indices(source.shape[dim])
+        start, _, step = sliced.indices(operand.shape[dim])
         length = result.shape[dim]
     elif call.name in _SPLITS:
         start = sum(each.shape[dim] for each in call.result[:place])
         length = result.shape[dim]
     elif call.name in ("select", "unbind"):
-        start = given.get("index", place) % source.shape[dim]
+        start = given.get("index", place) % operand.shape[dim]
         length = 1
     else:
         raise UnsupportedError(call.name)
-    if length == source.shape[dim]:
-        return _reshape(source, result)
+    if length == operand.shape[dim]:
+        return _reshape(operand, result)
     bounds = dim, start, start + (length - 1) * step + 1, step
-    part = aten.slice.Tensor(source, *bounds)
+    part = aten.slice.Tensor(operand, *bounds)
     return [ViewStep(aten.slice.Tensor, bounds, part), *_reshape(part, result)]
 
 
-def written(base: Source, views: Sequence[ViewStep], new: Source) -> Source:
+def written(base: Expression, views: Sequence[ViewStep], new: Expression) -> Expression:
     """The base, after `new` has been written through these views."""
     parents = [base]
     for view in views[:-1]:
@@ -84,7 +84,7 @@ def written(base: Source, views: Sequence[ViewStep], new: Source) -> Source:
     return new
 
 
-def _put_back(view: ViewStep, parent: Source, new: Source) -> Source:
+def _put_back(view: ViewStep, parent: Expression, new: Expression) -> Expression:
     shape = list(parent.value.shape)
     if view.operator is aten.reshape.default:
         return Term(view.operator, (new, shape), {}, parent.value)
@@ -101,8 +101,8 @@ def _put_back(view: ViewStep, parent: Source, new: Source) -> Source:
     return Term(aten.cat.default, ([*before, new, *after], dim), {}, parent.value)
 
 
-def _reshape(source: Tensor, result: Tensor) -> list[ViewStep]:
-    if source.shape == result.shape:
+def _reshape(operand: Tensor, result: Tensor) -> list[ViewStep]:
+    if operand.shape == result.shape:
         return []
     return [ViewStep(aten.reshape.default, (list(result.shape),), result)]
 

@@ -1,6 +1,6 @@
 """Where a chunk gets its rows: from a plain tensor, from other rows, or by computing them.
 
-Each source gives a tensor of the shape [rows, *one row], for any numbers of rows. It holds no
+Each **feed** gives a tensor of the shape [rows, *one row], for any numbers of rows. It holds no
 tensor itself, so a loop can be replayed on others.
 """
 
@@ -82,25 +82,25 @@ class Digit:
 
 
 class Picked:
-    """Some rows of another source, as by a slice or an index."""
+    """Some rows of another feed, as by a slice or an index."""
 
-    def __init__(self, source: Rows, digit: Digit, picked: Numbers, size: int) -> None:
-        """Along the axis, `picked` gives the place of each row among the source's `size`."""
-        self._source = source
+    def __init__(self, feed: Rows, digit: Digit, picked: Numbers, size: int) -> None:
+        """Along the axis, `picked` gives the place of each row among the feed's `size`."""
+        self._feed = feed
         self._digit = digit
         self._picked = picked
         self._size = size
 
     def take(self, numbers: Numbers, tensors: Sequence[Tensor]) -> Tensor:
         digits = self._picked[self._digit.of(numbers)]
-        return self._source.take(self._digit.replaced(numbers, digits, self._size), tensors)
+        return self._feed.take(self._digit.replaced(numbers, digits, self._size), tensors)
 
 
 class Joined:
-    """The rows of several sources, one after another along an axis."""
+    """The rows of several feeds, one after another along an axis."""
 
-    def __init__(self, sources: Sequence[Rows], digit: Digit, sizes: Sequence[int]) -> None:
-        self._sources = sources
+    def __init__(self, feeds: Sequence[Rows], digit: Digit, sizes: Sequence[int]) -> None:
+        self._feeds = feeds
         self._digit = digit
         self._sizes = sizes
         self._starts = np.cumsum([0, *sizes])
@@ -113,7 +113,7 @@ class Joined:
             [places] = np.nonzero(pieces == piece)
             own = digits[places] - self._starts[piece]
             own = self._digit.replaced(numbers[places], own, self._sizes[piece])
-            part = self._sources[int(piece)].take(own, tensors)
+            part = self._feeds[int(piece)].take(own, tensors)
             if len(places) == len(numbers):
                 return part
             if result is None:
