@@ -51,13 +51,15 @@ class NamedTensor:
     @property
     def origin(self) -> str:
         """Like `mm in lm_head`."""
+        # The layers of a model that is a `Sequential` have only numbers for names.
+        module = "several layers" if self.module == "*" else self.module
         if not self.operator:
-            return f"in {self.module}" if self.module else "unknown origin"
-        if not self.module:
+            return f"in {module}" if module else "unknown origin"
+        if not module:
             return self.operator
         if self.operator in (WEIGHT, GRADIENT, OPTIMIZER_STATE):
-            return f"{self.operator} of {self.module}"
-        return f"{self.operator} in {self.module}"
+            return f"{self.operator} of {module}"
+        return f"{self.operator} in {module}"
 
     def __str__(self) -> str:
         return f"{format_size(self.total_bytes):>10}  {self.layout}, {self.origin}"
