@@ -28,6 +28,7 @@ for step in tqdm.trange(6, mininterval=0):
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_with_the_summary_even_if_the_log_is_silenced(write):
     done = haversack("run", "--memory=1GiB", write(TRAIN, "train.py"), "ERROR", "interrupt")
     before, _, after = done.stderr.partition("KeyboardInterrupt\n")

@@ -156,12 +156,14 @@ print("trained")
 """
 
 
+@pytest.mark.slow
 def test_another_import_hook_and_a_model_with_parameter_groups_are_followed(write):
     done = execute(sys.executable, write(WRAPPED_LOADER + BY_HAND, "train.py"), env=ON)
     assert re.search(r"haversack: finished \d steps?: peak", done.stderr)
     assert done.returncode == 0
 
 
+@pytest.mark.slow
 def test_a_job_goes_on_if_the_compiler_cannot_be_loaded(write):
     script = write(BY_HAND, "train.py")
     done = execute(sys.executable, script, env=ON | {"TORCHINDUCTOR_CACHE_DIR": f"{script}/x"})
@@ -169,6 +171,7 @@ def test_a_job_goes_on_if_the_compiler_cannot_be_loaded(write):
     assert done.stderr.count("no step will be followed") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("redirection", ["2>/dev/full", "2>&-"])
 def test_a_log_that_cannot_be_written_changes_neither_status_nor_output(write, redirection):
     command = f'"$0" "$1" {redirection}'
@@ -194,11 +197,13 @@ print(concurrent.futures.ThreadPoolExecutor().submit(has_mode).result())
 """
 
 
+@pytest.mark.slow
 def test_a_script_whose_first_import_is_functorch_is_planned(write):
     done = haversack("run", "--memory=1GiB", write(COMPILES, "train.py"))
     assert "planned 1 graph" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_thread_that_starts_before_the_first_module_call_is_watched(write):
     done = execute(sys.executable, write(STARTS_A_THREAD, "train.py"), env=ON)
     assert (done.returncode, done.stdout) == (0, "1\n")

@@ -58,6 +58,7 @@ def compiled_with_rows_mixed(model):
 
 
 # Each is the job of `test_a_loss_fits_once_the_advice_is_followed`, but for one fault.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wrap", "settings", "expected"),
     [

@@ -53,6 +53,7 @@ def test_recording_changes_nothing(limit, tmp_path):
     assert torch.equal(result, plain_gradients)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [{"budget": 0.3}, {"peak": "60%", "effort": 10**6}], ids=str)
 def test_the_command_repeats_the_jobs_plan(limit, tmp_path, server):
     with haversack.register(server.target, record=tmp_path, **limit) as registration:

@@ -99,6 +99,7 @@ def test_a_script_that_catches_the_error_and_gives_up_has_run_out_of_memory(serv
     assert caller.job("gives up").last_failure.out_of_memory.requested_bytes == 2 << 30
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*in-process instead")
 def test_an_uncompiled_job_trains_on_while_its_server_is_frozen_and_settles(start_server):
     with haversack.register(memory="1TB") as ample:

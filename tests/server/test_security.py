@@ -72,6 +72,7 @@ def identity(pair):
     return dict(zip(("cert", "key"), pair, strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

@@ -74,6 +74,7 @@ def test_limits_refuse_or_grow_but_never_change_the_plan():
         assert workspace.held_bytes == 0
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize("method", ["auto", "hirschberg"])
 @pytest.mark.parametrize(
@@ -119,6 +120,7 @@ print((status("VmHWM:") - before) / peak)
 """
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize(
     ("problem", "least_share"),

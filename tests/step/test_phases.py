@@ -174,6 +174,7 @@ def test_a_surprise_costs_once_and_is_planned_for_if_it_recurs(host_bytes, caplo
     assert caplog.text.count("needed more memory than was planned") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("spare", "offloads"), [(5 * MB, False), (-20 * MB, True)])
 def test_auto_offloads_only_what_the_whole_device_could_not_hold(spare, offloads):
     with pytest.warns(HaversackWarning):

@@ -178,6 +178,7 @@ def attention(x):
     return nn.functional.scaled_dot_product_attention(heads, heads, heads).reshape(x.shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [{"peak": "min"}, {"budget": 0.1}], ids=str)
 @pytest.mark.parametrize(
     "costly",

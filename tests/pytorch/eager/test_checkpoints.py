@@ -242,6 +242,7 @@ def test_closing_gives_pytorch_its_own_calls_back():
     assert [vars(module) for module in model.modules()] == before
 
 
+@pytest.mark.slow
 def test_a_checkpointed_model_is_compiled_whole_and_once_though_hooks_pile_up(monkeypatch):
     stock = torch.compile
     monkeypatch.setattr(torch, "compile", functools.partial(stock, backend="aot_eager"))

@@ -386,6 +386,7 @@ def test_a_bad_argument_is_named(arguments, error, message):
         haversack.register(**arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["uncompiled", SLOW_WAYS[1]])
 def test_a_recording_shows_what_each_limit_offloads(way, tmp_path):
     limit, folder = tight(way), tmp_path / "graphs"

@@ -42,6 +42,7 @@ def around(function):
     return blocks(partial(Block, between=lambda: Apply(function)), depth=4)
 
 
+@pytest.mark.slow
 @limits_and_backends
 @pytest.mark.parametrize("function", [kinds.dropped_in_place, kinds.noisy, kinds.observed])
 def test_an_operator_of_the_users_runs_once(function, backend, limit, recwarn):

@@ -32,6 +32,7 @@ def plain():
     return measured(*build(SMALL))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("peak", "share"), [("60%", 0.6), ("4 MB", None), ("min", 0.5)])
 def test_a_transformer_keeps_to_the_peak_and_the_plan_tells_the_truth(server, peak, share):
     plan, step = planned(server, peak, *build(SMALL))

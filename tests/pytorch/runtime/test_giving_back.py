@@ -138,6 +138,7 @@ def test_a_surprise_that_recurs_is_planned_for(limit, reruns):
     assert max(report.measured_bytes for report in job.reports) <= limit
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*exceeded its limit")
 def test_a_dropped_call_serves_two_backward_passes(limit, reruns):
     with torch._functorch.config.patch(donated_buffer=False):
