@@ -362,6 +362,29 @@ def test_files_in_shared_memory_stay_as_they_were(project, shared_folder):
     assert {path.name: path.read_text() for path in shared_folder.iterdir()} == {"model.pt": "real"}
 
 
+def test_a_name_in_shared_memory_that_it_has_given_up_is_left_to_others(project, shared_folder):
+    name = shared_folder / "later.pt"
+    process = project.start(
+        """
+        name, go_on = map(Path, sys.argv[1:])
+        fails(name.write_text, "garbage")
+        fails(name.unlink)
+        print("gave it up", flush=True)
+        while not go_on.exists():
+            time.sleep(0.01)
+        fails(name.write_text, "garbage")
+        """,
+        name,
+        project.results / "go on",
+    )
+    assert process.stdout.readline() == "gave it up\n"
+    name.write_text("real")
+    name.chmod(0o666)
+    (project.results / "go on").touch()
+    process.communicate(timeout=60)
+    assert (process.returncode, name.read_text()) == (0, "real")
+
+
 @only_namespaces
 @one_user
 def test_loopback_and_shared_memory_are_the_scripts_own(project):

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import linux, mirror, seccomp, shared_memory
+from .shared_memory import Change
 
 _WRITE_FILE = 1 << 1
 _READ_FILE = 1 << 2
@@ -51,17 +52,19 @@ class _PathArgument(NamedTuple):
 
 _NAME_ALONE = _PathArgument(0)
 _NAME_IN_FOLDER = _PathArgument(1, folder=0)
-_WRITES = {"creat": _NAME_ALONE, "truncate": _NAME_ALONE}
 _OPENS = {"open": _NAME_ALONE, "openat": _NAME_IN_FOLDER}
 """Their flags follow the name."""
+_WRITES = {"creat": {"created": _NAME_ALONE}, "truncate": {"written": _NAME_ALONE}}
+"""For each call: the argument that has each field of its `Change`."""
 _CHANGES_OF_NAMES = {
-    "unlink": [_NAME_ALONE],
-    "unlinkat": [_NAME_IN_FOLDER],
-    "link": [_NAME_ALONE, _PathArgument(1)],
-    "rename": [_NAME_ALONE, _PathArgument(1)],
-    "linkat": [_NAME_IN_FOLDER, _PathArgument(3, folder=2)],
-    "renameat": [_NAME_IN_FOLDER, _PathArgument(3, folder=2)],
-    "renameat2": [_NAME_IN_FOLDER, _PathArgument(3, folder=2)],
+    "unlink": {"removed": _NAME_ALONE},
+    "unlinkat": {"removed": _NAME_IN_FOLDER},
+    "rename": {"removed": _NAME_ALONE, "created": _PathArgument(1)},
+    "renameat": {"removed": _NAME_IN_FOLDER, "created": _PathArgument(3, folder=2)},
+    "renameat2": {"removed": _NAME_IN_FOLDER, "created": _PathArgument(3, folder=2)},
+    # A file could be written through its new name.
+    "link": {"written": _NAME_ALONE, "created": _PathArgument(1)},
+    "linkat": {"written": _NAME_IN_FOLDER, "created": _PathArgument(3, folder=2)},
 }
 """Unlike the calls above, they act on a symbolic link itself."""
 
@@ -74,7 +77,7 @@ class Confinement:
         self._own_folders = [scratch, *writable]
         self._ruleset = _ruleset(version, self._own_folders)
         self.mirror = mirror.Mirror(scratch, writable)
-        self.shared_memory = shared_memory.SharedMemory()
+        self.shared_memory = shared_memory.SharedMemory(self._own_folders)
         self._rules = _filter_rules(version)
         self._keepers_end, self._scripts_end = socket.socketpair()
 
@@ -105,25 +108,28 @@ class Confinement:
     def _may_change(self, request: seccomp.Request) -> bool:
         """False for others' files in shared memory. Landlock decides about all the rest."""
         try:
-            paths = self._prepare_change(request)
+            change = self._prepare_change(request)
         except (OSError, OverflowError):
             return True
-        return all(
-            mirror.is_within(path, self._own_folders) or self.shared_memory.claim(path)
-            for path in paths
-        )
+        return self.shared_memory.allow(change)
 
-    def _prepare_change(self, request: seccomp.Request) -> list[Path]:
-        """Have the mirror copy a file that is about to be written. Returns the real paths."""
-        if request.call in _CHANGES_OF_NAMES:
-            paths = [_read_path(request, each) for each in _CHANGES_OF_NAMES[request.call]]
-            return [Path(os.path.realpath(path.parent), path.name) for path in paths]
-        argument = (_WRITES | _OPENS)[request.call]
-        path = _read_path(request, argument)
+    def _prepare_change(self, request: seccomp.Request) -> Change:
+        """Have the mirror copy a file that is about to be written."""
         if request.call in _OPENS:
+            argument = _OPENS[request.call]
             flags = request.arguments[argument.name + 1]
+            path = _read_path(request, argument)
             self.mirror.prepare_write(path, truncates=bool(flags & os.O_TRUNC))
-        return [Path(os.path.realpath(path))]
+            path = Path(os.path.realpath(path))
+            return Change(created=path) if flags & os.O_CREAT else Change(written=path)
+        paths = {}
+        for field, argument in (_WRITES | _CHANGES_OF_NAMES)[request.call].items():
+            path = _read_path(request, argument)
+            if request.call in _WRITES:
+                paths[field] = Path(os.path.realpath(path))
+            else:
+                paths[field] = Path(os.path.realpath(path.parent), path.name)
+        return Change(**paths)
 
     def _is_own_socket(self, request: seccomp.Request) -> bool:
         """A data loader's workers pass their tensors through a socket in the temporary folder."""
