@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import haversack
+from haversack.pytorch.runtime.saved_parameters import SavedParameters
 from tests.pytorch.eager.loops import by_another_process
 
 ROWS, WIDTH, LAYERS = 1024, 64, 3
@@ -80,6 +81,34 @@ def test_gradients_are_those_of_the_loss_that_was_computed(norm, backend):
         found = {name: gradients(model, compiled, change) for name, change in CHANGES.items()}
     assert all(graph.plan.cost for graph in registration.graphs)
     torch.testing.assert_close(found, dict.fromkeys(CHANGES, expected), rtol=1e-3, atol=1e-6)
+
+
+def test_parameters_may_share_one_buffer():
+    model = new_model(nn.LayerNorm)
+    expected = gradients(model, model, lambda _: None)
+    flat = nn.utils.parameters_to_vector(model.parameters()).detach()
+    nn.utils.vector_to_parameters(flat, model.parameters())
+    first = next(model.parameters())
+    changes = {
+        "one by one": CHANGES["through data"],
+        "all at once": lambda weight: flat.add_(1) if weight is first else None,
+    }
+    gc.collect()
+    with haversack.register(memory=LIMIT, chunk=False, effort=10**7) as registration:
+        compiled = torch.compile(model, backend="aot_eager")
+        found = {name: gradients(model, compiled, change) for name, change in changes.items()}
+    assert all(graph.plan.cost for graph in registration.graphs)
+    torch.testing.assert_close(found, dict.fromkeys(changes, expected), rtol=1e-3, atol=1e-6)
+
+
+def test_a_write_to_another_part_of_their_buffer_copies_no_parameter():
+    flat = torch.zeros(3, 8)
+    weight = nn.Parameter(flat[1])
+    loss = (torch.ones(8, requires_grad=True) * weight).sum()
+    saved = SavedParameters(lambda: loss.grad_fn.next_functions[0][0], [weight])
+    for other_part in (flat[0], flat[2]):
+        saved.use_copies(other_part, copy=pytest.fail)
+    assert saved.reads(flat.untyped_storage())
 
 
 def by_an_earlier_array(weight):

@@ -63,8 +63,8 @@ class Activations(Holdings):
         self.write_listener: WriteListener | None = None
         self.copy: Callable[[UntypedStorage], UntypedStorage] = UntypedStorage.clone
         """Copies a storage. The interceptor replaces it with a function that makes room."""
-        self.on_write: Callable[[UntypedStorage], None] = lambda _: None
-        """Hears of each storage that an operator is about to overwrite."""
+        self.on_write: Callable[[Tensor], None] = lambda _: None
+        """Hears of each tensor that an operator is about to overwrite."""
 
     # Dropping and offloading.
 

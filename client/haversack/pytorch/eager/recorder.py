@@ -256,7 +256,7 @@ class Recorder:
         old = None
         if self._is_plain(tensor):
             storage = tensor.untyped_storage()
-            self._activations.on_write(storage)
+            self._activations.on_write(tensor)
             ref = self._ledger.find(storage)
             old = None if ref is None else ref.value
         if old is None or storage is None:

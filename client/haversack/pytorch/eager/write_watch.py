@@ -56,11 +56,15 @@ class WriteWatch:
         undo.enter_context(patches.RESIZE_STORAGE.by(resize))
         undo.enter_context(patches.RECORD_STREAM.by(record_stream))
 
-    def before_write(self, storage: UntypedStorage) -> None:
-        """Copy the storage for the deferred tensors and the compiled calls that read it."""
+    def before_write(self, tensor: Tensor) -> None:
+        """Copy its old values for the deferred tensors and the compiled calls that read them."""
+        storage = tensor.untyped_storage()
         self._deferred.before_write(storage)
-        for copy in (first_calls.before_write, saved_parameters.before_write):
-            self._recovery.with_retries(storage.device, functools.partial(copy, storage))
+        for copy in (
+            functools.partial(first_calls.before_write, storage),
+            functools.partial(saved_parameters.before_write, tensor),
+        ):
+            self._recovery.with_retries(storage.device, copy)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         """A fused optimizer may write unseen, or inside a backward pass that has no mode."""
@@ -85,7 +89,7 @@ class WriteWatch:
         state = self._state
         if state.thread:
             with state.owner.forgiving(), dispatch.WithoutModes(), state.activations:
-                self.before_write(tensor.untyped_storage())
+                self.before_write(tensor)
                 state.activations.make_parameter_opaque(tensor.untyped_storage())
 
     def _before_resize(self, storage: UntypedStorage, nbytes: int) -> None:

@@ -8,6 +8,9 @@ the call's node is given the old values in place of the parameter.
 Copying all parameters in advance would double the model. So `eager` tells of a write just before it
 happens, and only then is that parameter copied. Nothing tells of a write by NumPy or by another
 process, so a parameter that they share is copied at once.
+
+A library may keep many parameters in one buffer, and fill its later parts during the pass. So a
+write counts only for the parameters whose bytes it touches, and only their bytes are copied.
 """
 
 from __future__ import annotations
@@ -22,7 +25,9 @@ from torch import Tensor, UntypedStorage, nn
 
 from haversack.pytorch.compat import saved_tensors, storages, tensor_info
 from haversack.pytorch.eager.recorder import ZERO_3_MARK
-from haversack.pytorch.eager.values import layout_of
+
+Copy = Callable[[range], UntypedStorage]
+"""Copies some bytes of one storage, and gives the same copy if it is asked again."""
 
 _SMALL_BYTES = 64 << 10
 
@@ -41,12 +46,13 @@ def reads(storage: UntypedStorage) -> bool:
     return any(call.reads(storage) for call in _waiting_calls())
 
 
-def before_write(storage: UntypedStorage) -> None:
-    """Give one copy of the storage to all the calls that have saved it."""
-    copy = functools.cache(storage.clone)
-    for call in _waiting_calls():
-        if call.reads(storage):
-            call.use_copy(storage, copy)
+def before_write(written: Tensor) -> None:
+    """Give one copy of each parameter that it overlaps to all the calls that have saved that."""
+    storage = written.untyped_storage()
+    if calls := [call for call in _waiting_calls() if call.reads(storage)]:
+        copy = _copier(storage)
+        for call in calls:
+            call.use_copies(written, copy)
 
 
 def ignore_writes(written: Iterable[UntypedStorage]) -> None:
@@ -70,15 +76,13 @@ class SavedParameters:
         self._node = node
         self._old_data = {each: each.detach() for each in args if _is_plain_parameter(each)}
         """For each parameter: an alias of the data that it had at the call."""
-        self._watched = {
-            storages.identity(data.untyped_storage())
-            for data in self._old_data.values()
-            if _fills_its_storage(data)
-        }
+        self._watched: dict[int, set[range]] = {}
+        """By a storage's identity: the bytes of each parameter that has no copy yet."""
+        for data in self._old_data.values():
+            identity = storages.identity(data.untyped_storage())
+            self._watched.setdefault(identity, set()).add(_bytes_of(data))
         for data in filter(_needs_copy_at_once, self._old_data.values()):
-            storage = data.untyped_storage()
-            if self.reads(storage):
-                self.use_copy(storage, functools.cache(storage.clone))
+            self.use_copies(data, _copier(data.untyped_storage()))
         for earlier in _latest:
             if (call := earlier()) is not None:
                 call._let_go_if_moved()
@@ -90,25 +94,33 @@ class SavedParameters:
         first = next(iter(self._old_data.items()), None)
         if first is not None and has_moved(*first):
             self._old_data = {}
-            self._watched = set()
+            self._watched = {}
 
     def reads(self, storage: UntypedStorage) -> bool:
-        return storages.identity(storage) in self._watched
+        return bool(self._watched.get(storages.identity(storage)))
 
     def forget(self, storage: UntypedStorage) -> None:
-        self._watched.discard(storages.identity(storage))
+        self._watched.pop(storages.identity(storage), None)
 
-    def use_copy(self, storage: UntypedStorage, copy: Callable[[], UntypedStorage]) -> None:
-        """The storage is about to be written. `copy` is called only if the node has saved it."""
+    def use_copies(self, written: Tensor, copy: Copy) -> None:
+        """The tensor is about to be written. Only what the node has saved is copied."""
+        storage = written.untyped_storage()
+        watched = self._watched.get(storages.identity(storage), set())
+        written_bytes = _bytes_of(written)
+        touched = [each for each in watched if _overlap(each, written_bytes)]
 
         def from_copy(saved: Tensor) -> Tensor | None:
             data = self._old_data.get(saved, saved)
             if not (tensor_info.is_dense(data) and data.untyped_storage() is storage):
                 return None
-            return storages.tensor_on(copy(), *layout_of(data))
+            saved_bytes = _bytes_of(data)
+            if not any(_overlap(each, saved_bytes) for each in touched):
+                return None
+            return storages.tensor_on(copy(saved_bytes), data.dtype, 0, data.shape, data.stride())
 
-        self._replace(from_copy)
-        self.forget(storage)
+        if touched:
+            self._replace(from_copy)
+            watched.difference_update(touched)
 
     def restore_swapped(self) -> None:
         """Before the backward pass: undo, for the node alone, each assignment to a `data`."""
@@ -142,6 +154,23 @@ def _needs_copy_at_once(data: Tensor) -> bool:
     return is_affordable and storages.has_other_writer(data.untyped_storage())
 
 
-def _fills_its_storage(data: Tensor) -> bool:
-    """A library that keeps many parameters in one buffer fills its later parts during the pass."""
-    return data.nbytes == data.untyped_storage().nbytes()
+def _bytes_of(tensor: Tensor) -> range:
+    """The part of its storage from its first element to its last."""
+    if not tensor.numel():
+        return range(0)
+    first = int(tensor.storage_offset())
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    last = first + sum((size - 1) * stride for size, stride in axes)
+    return range(first * tensor.element_size(), (last + 1) * tensor.element_size())
+
+
+def _overlap(one: range, other: range) -> bool:
+    return max(one.start, other.start) < min(one.stop, other.stop)
+
+
+def _copier(storage: UntypedStorage) -> Copy:
+    @functools.cache
+    def copy(part: range) -> UntypedStorage:
+        return storages.tensor_on(storage)[part.start : part.stop].clone().untyped_storage()
+
+    return copy
