@@ -123,8 +123,9 @@ def every_job() -> Panel:
     return table(
         "Jobs",
         "Each job that has reported in the last day. Sizes are those of the rank nearest to its "
-        "limit. Without Haversack and Lowest are estimated peaks, and Recomputing and Offloading "
-        "the time that they add. `haversack jobs NAME` says why a job failed.",
+        "limit. Without Haversack and Lowest are estimated peaks, and the highest of any rank. "
+        "Recomputing and Offloading are the time that they add. `haversack jobs NAME` says why a "
+        "job failed.",
         {
             "training_job": "Job",
             "team": "Team",

@@ -1,6 +1,7 @@
-"""Haversack as PyTorch's activation-checkpointing solver. The only package that imports torch.
+"""All of Haversack that runs inside a job and needs torch.
 
-A graph travels once, forwards: describe, plan, apply, check. Each part imports only those below it.
+A compiled graph is described, planned and checked. If the check disagrees with the plan, it is
+corrected and planned again. The final plan is then applied to the graph.
 
     registration  `register`: the hook, and its undo
     graphs        takes each graph through its policy, and says what happened

@@ -124,9 +124,9 @@ def _graph(
             start = chosen.problem.start
             offloaded = chosen.timeline.offloaded
             start_offloaded = chosen.problem.start_offloaded
-            if chosen.room is not None and chosen.room.any():
-                graph = graph.with_room(-chosen.room)
-                room = chosen.room.tolist()
+            if chosen.offsets is not None and chosen.offsets.any():
+                graph = graph.with_room(-chosen.offsets)
+                room = chosen.offsets.tolist()
     return RecordedGraph(
         graph,
         [node.name for node in description.tensors[: graph.forward_tensors]],

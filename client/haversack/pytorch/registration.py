@@ -92,8 +92,8 @@ def register(
         record: A folder to write each graph's problem and plan to, for the `haversack` command.
         tls: As in `Client`.
         token: As in `Client`.
-        timeout: The most seconds to wait for one answer of the server. A step waits 50 ms at
-            most, and a compilation no longer than solving in this process takes.
+        timeout: The most seconds to wait for one answer of the server. A step never waits,
+            and a compilation waits no longer than solving in this process takes.
         observe: Measure and report, but change nothing. `memory` is then only the limit that the
             peak is compared with.
         job: The name under which the server lists the job and remembers its plans. None reads

@@ -291,7 +291,7 @@ class Profile:
     compilations: int = 0
     """The compilations of this run that gave an option, even from a cache.
 
-    A rise tells that the options have changed.
+    `Tally` and `StepPlanner` compare it with an earlier count, to notice new options.
     """
     host: HostRoom = HostRoom()
     reserve_bytes: int = 0

@@ -72,4 +72,5 @@ def _combine(combined: pb.Figures, ranks: list[pb.Figures]) -> None:
         if highest := max(map(attrgetter(name), ranks)):
             setattr(combined, name, highest)
     for name in _SUMMED:
-        setattr(combined, name, min(sum(map(attrgetter(name), ranks)), MAX_FIGURE))
+        if total := sum(map(attrgetter(name), ranks)):
+            setattr(combined, name, min(total, MAX_FIGURE))

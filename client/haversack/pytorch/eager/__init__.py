@@ -88,7 +88,8 @@ Choosing it by a plan:
     review         chooses between guard and plan, and learns from each pass
     trace          turns a pass into a graph for the peak planner
     solving        turns the planner's answer into a plan
-    plans, steps   a plan, and its entry for each operator
+    plans          a plan, and the passes that it serves
+    entries        a plan's entry for each operator
     plan_cache     keeps the plans, and decides when to make one
     follower       carries out a plan
 

@@ -82,7 +82,7 @@ class Evictor:
         """Drop values until the device is under the target. Returns whether it is.
 
         No stretch grows beyond `max_stretch_bytes`, or beyond all that is held if that is more. So
-        a limit that is out of reach still leaves checkpoints, about as large in all as one stretch.
+        even if the target cannot be met, enough values are kept to bound each replay.
         """
         live_bytes = self._activations.ledger.live_bytes
         self._reconsider()

@@ -1,6 +1,6 @@
 """Carries out a plan during one pass, and notices when the pass departs from it.
 
-The plan has a step for each operator, which says what there is to do there. For most that is
+The plan has an entry for each operator, which says what there is to do there. For most that is
 nothing, and a **partly recorded** pass does not even record those. If such a pass leaves its plan,
 what it has kept so far can be offloaded, but not dropped.
 """
@@ -15,11 +15,11 @@ from torch import Tensor
 
 from haversack.pytorch.compat import autograd_state
 from haversack.pytorch.eager.activations import Activations
+from haversack.pytorch.eager.entries import OperatorEntry
 from haversack.pytorch.eager.guard import Guard
 from haversack.pytorch.eager.plans import Plan
 from haversack.pytorch.eager.recorder import CurrentCall, tensors_in
 from haversack.pytorch.eager.saved import SavedTensorFinder
-from haversack.pytorch.eager.steps import PlanStep
 from haversack.pytorch.eager.trace import ValueKey
 from haversack.pytorch.eager.values import StorageRef, Value
 
@@ -49,7 +49,7 @@ class PlanFollower:
         self.plan = plan
         self.is_partly_recorded = is_partly_recorded
         self.position = 0
-        """The index of the next step."""
+        """The index of the next entry."""
         self._activations = activations
         self._saved = saved
         self._guard = guard
@@ -71,66 +71,66 @@ class PlanFollower:
         self._latest_node: int | None = None
         self._node_count = 0
 
-    def next_step(self, operator: Any) -> PlanStep | None:
-        """The plan's step for the next operator. None if the plan has another operator there."""
-        steps = self.plan.steps
-        step = steps[self.position] if self.position < len(steps) else None
-        return step if step is not None and step.operator is operator else None
+    def next_entry(self, operator: Any) -> OperatorEntry | None:
+        """The plan's entry for the next operator. None if the plan has another operator there."""
+        entries = self.plan.entries
+        entry = entries[self.position] if self.position < len(entries) else None
+        return entry if entry is not None and entry.operator is operator else None
 
-    def skipped_step(self, operator: Any) -> PlanStep | None:
-        """The plan's step, if the operator needs no recording. `after_skipping` must follow it."""
-        step = self.next_step(operator) if self.is_partly_recorded else None
-        if step is None or step.is_replayed or step.must_record or step.is_offloaded:
+    def skipped_entry(self, operator: Any) -> OperatorEntry | None:
+        """The plan's entry, if the operator needs no recording. `after_skipping` must follow it."""
+        entry = self.next_entry(operator) if self.is_partly_recorded else None
+        if entry is None or entry.is_replayed or entry.must_record or entry.is_offloaded:
             return None
-        if step.search_depth or step.evicts:
+        if entry.search_depth or entry.evicts:
             with self._activations:
-                self.before(step)
-        return step
+                self.before(entry)
+        return entry
 
-    def after_skipping(self, step: PlanStep, result: Any) -> bool:
+    def after_skipping(self, entry: OperatorEntry, result: Any) -> bool:
         """After an operator that was not recorded. Returns whether the plan still holds."""
-        if step.starts_search:
+        if entry.starts_search:
             self._saved.note(tensors_in(result))
         if type(result) is Tensor:
             self._saved.unrecorded.append(weakref.ref(result))
         else:
             self._saved.unrecorded += map(weakref.ref, tensors_in(result))
-        return self.after(step, result)
+        return self.after(entry, result)
 
-    def before(self, step: PlanStep) -> None:
-        """Do what the plan says before this step's operator."""
-        if step.search_depth:
-            self._saved.search(depth=step.search_depth, takes_all=self._counts_nodes)
-        if step.evicts:
+    def before(self, entry: OperatorEntry) -> None:
+        """Do what the plan says before this entry's operator."""
+        if entry.search_depth:
+            self._saved.search(depth=entry.search_depth, takes_all=self._counts_nodes)
+        if entry.evicts:
             self.evict_released()
 
     def before_next(self) -> None:
         """Do now what is due before the next operator."""
-        if self.position < len(self.plan.steps):
-            self.before(self.plan.steps[self.position])
+        if self.position < len(self.plan.entries):
+            self.before(self.plan.entries[self.position])
 
-    def after(self, step: PlanStep, result: Any) -> bool:
+    def after(self, entry: OperatorEntry, result: Any) -> bool:
         """Returns whether the results so far, and all that is held, are no larger than planned."""
         self.position += 1
         elements = count_elements(result)
-        if elements > step.elements:
-            growth = elements / max(step.elements, 1) - 1
-            self._tolerated_bytes -= growth * max(step.footprint.result_bytes, 1)
+        if elements > entry.elements:
+            growth = elements / max(entry.elements, 1) - 1
+            self._tolerated_bytes -= growth * max(entry.footprint.result_bytes, 1)
         if self._tolerated_bytes < 0:
             return False
         if self.position % _OPERATORS_PER_CHECK == 0:
             return self._guard.is_within(self.ceiling_bytes)
         return True
 
-    def after_recording(self, step: PlanStep, call: CurrentCall) -> None:
+    def after_recording(self, entry: OperatorEntry, call: CurrentCall) -> None:
         """Hold what the operation will be replayed from, and watch what is to leave the device."""
         plan = self.plan
         for value in (*call.first_seen, *(value for value, _ in call.results)):
             if value.storage_ref is not None and (
-                step.is_offloaded or self._key(value) in plan.dropped
+                entry.is_offloaded or self._key(value) in plan.dropped
             ):
                 self._leaving.append(value.storage_ref)
-        if not step.is_replayed:
+        if not entry.is_replayed:
             return
         for value in call.inputs:
             if value.is_parameter or value.held is not None or self._key(value) in plan.dropped:

@@ -169,8 +169,8 @@ class Interceptor:
             return self.retry.run(operator, args, kwargs)
 
         follower = running.follower
-        step = follower.skipped_step(operator) if follower and self._is_on_pass_thread() else None
-        if follower is not None and step is not None:
+        entry = follower.skipped_entry(operator) if follower and self._is_on_pass_thread() else None
+        if follower is not None and entry is not None:
             try:
                 result = operator(*args, **kwargs)
             except RuntimeError as error:
@@ -179,7 +179,7 @@ class Interceptor:
                 self.recovery.after_failure()  # It is recorded below, which makes room for it.
             else:
                 running.next_number += 1
-                if not follower.after_skipping(step, result):
+                if not follower.after_skipping(entry, result):
                     with self._activations:
                         running.leave_plan()
                 return result

@@ -21,6 +21,7 @@ from torch import Tensor, UntypedStorage
 from haversack.pytorch.compat import autograd_state, storages
 from haversack.pytorch.eager.activations import Activations
 from haversack.pytorch.eager.chunking import Chunking
+from haversack.pytorch.eager.entries import OperatorEntry
 from haversack.pytorch.eager.follower import PlanFollower
 from haversack.pytorch.eager.footprints import FootprintCache
 from haversack.pytorch.eager.guard import Guard, Limits
@@ -29,7 +30,6 @@ from haversack.pytorch.eager.recorder import Recorder
 from haversack.pytorch.eager.reentrant import ReentrantCalls
 from haversack.pytorch.eager.saved import SavedTensorFinder, Unpack
 from haversack.pytorch.eager.spares import Spares
-from haversack.pytorch.eager.steps import PlanStep
 from haversack.pytorch.eager.trace import Trace
 from haversack.pytorch.eager.unplanned import Unplanned
 from haversack.pytorch.eager.values import Operation, Value
@@ -72,7 +72,7 @@ class Pass:
         """None while the pass is guarded."""
         self.abandoned_plan: Plan | None = None
         self.trace: Trace | None = None
-        self.steps: list[PlanStep] | None = []
+        self.entries: list[OperatorEntry] | None = []
         """One for each operator of the forward pass. None unless it has been guarded all along."""
         self.can_record_partly = True
         """False if something in it needs every operator to be recorded."""
@@ -112,8 +112,8 @@ class Pass:
         self.follower = PlanFollower(
             plan, self.activations, self.saved, self.guard, self.first_number, is_partly_recorded
         )
-        self.steps = None
-        self.flops = sum(step.footprint.flops for step in plan.steps)
+        self.entries = None
+        self.flops = sum(entry.footprint.flops for entry in plan.entries)
 
     def join_late(self, tensors: Sequence[Tensor], kept_bytes: int) -> None:
         """Begin in the middle of a forward pass that was not recorded so far.
@@ -122,7 +122,7 @@ class Pass:
             tensors: Results of the pass so far, from which its autograd graph can be searched.
             kept_bytes: About how much that graph has saved.
         """
-        self.steps = None
+        self.entries = None
         self.was_unrecorded = True
         self.guard.has_unrecorded = True
         self.allocated_bytes = kept_bytes
@@ -167,7 +167,7 @@ class Pass:
         self.guard.has_unrecorded = follower.is_partly_recorded
         follower.finish_copies()
         plan = follower.plan
-        done = [step.footprint for step in plan.steps[: follower.position]]
+        done = [entry.footprint for entry in plan.entries[: follower.position]]
         self.allocated_bytes = sum(each.result_bytes for each in done)
         self.library_bytes = sum(each.result_bytes for each in done if each.is_library)
         self.abandoned_plan = plan
@@ -229,7 +229,7 @@ class Pass:
         """Let go of what grows with the number of operators. The pass is still guarded."""
         self.leave_plan()
         self.end_trace()
-        self.steps = None
+        self.entries = None
 
     def close(self) -> None:
         """After this, it only guards the graphs that are left, until the next pass."""

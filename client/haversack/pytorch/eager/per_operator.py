@@ -17,12 +17,12 @@ from haversack.pytorch.analysis.calls import OperatorCall
 from haversack.pytorch.compat import autograd_state, dispatch, storages
 from haversack.pytorch.compat.triton_kernels import TritonLaunch
 from haversack.pytorch.eager import footprints
+from haversack.pytorch.eager.entries import OperatorEntry
 from haversack.pytorch.eager.follower import TOLERATED_SHARE, count_elements
 from haversack.pytorch.eager.footprints import Footprint, OwnOperator
 from haversack.pytorch.eager.operators import OperatorTraits
 from haversack.pytorch.eager.passes import LATEST_SHARED, Pass
 from haversack.pytorch.eager.recorder import CurrentCall, tensors_in
-from haversack.pytorch.eager.steps import PlanStep
 from haversack.pytorch.eager.values import Operation
 from haversack.pytorch.runtime import failures
 
@@ -35,33 +35,33 @@ def before(
 ) -> CurrentCall:
     """Make room for an operator, and note what it reads and writes."""
     follower = None if running.is_in_backward else running.follower
-    step = follower.next_step(_identity(operator)) if follower else None
-    if step and step.is_factory and _has_grown(running, step, operator, args, kwargs):
-        step = None
+    entry = follower.next_entry(_identity(operator)) if follower else None
+    if entry and entry.is_factory and _has_grown(running, entry, operator, args, kwargs):
+        entry = None
     is_replayable = running.is_recording and _may_get_gradient()
-    if follower is not None and step is not None:
-        follower.before(step)
-        footprint = step.footprint
-        if follower.is_partly_recorded and not (step.is_replayed or step.is_offloaded):
+    if follower is not None and entry is not None:
+        follower.before(entry)
+        footprint = entry.footprint
+        if follower.is_partly_recorded and not (entry.is_replayed or entry.is_offloaded):
             is_replayable = False
     else:
         running.leave_plan()
         footprint = _make_room(running, operator, traits, args, kwargs)
-    call = CurrentCall(running.next_number, operator, footprint, is_replayable, step=step)
+    call = CurrentCall(running.next_number, operator, footprint, is_replayable, entry=entry)
     running.next_number += 1
     running.recorder.begin(call, traits, args, kwargs)
     return call
 
 
 def _has_grown(
-    running: Pass, step: PlanStep, operator: Any, args: Any, kwargs: dict[str, Any]
+    running: Pass, entry: OperatorEntry, operator: Any, args: Any, kwargs: dict[str, Any]
 ) -> bool:
     """Whether a factory, such as `zeros`, is about to allocate more than the plan expects."""
     if isinstance(operator, TritonLaunch):
         return False
     result_bytes = running.footprints.predict(operator, args, kwargs).result_bytes
     running.footprints.forget_latest()
-    extra_bytes = result_bytes - step.footprint.result_bytes
+    extra_bytes = result_bytes - entry.footprint.result_bytes
     return extra_bytes > TOLERATED_SHARE * running.start.target_bytes
 
 
@@ -168,9 +168,9 @@ def _after_recording(
     follower = running.follower
     if operation is not None and (follower is None or follower.plan.keeps_all):
         running.spares.hold_inputs(operation, call, is_crowded=running.is_searching)
-    if follower is not None and call.step is not None:
-        follower.after_recording(call.step, call)
-        if not follower.after(call.step, result):
+    if follower is not None and call.entry is not None:
+        follower.after_recording(call.entry, call)
+        if not follower.after(call.entry, result):
             running.leave_plan()
     else:
         _add_to_totals(running, call, traits, operator, result)
@@ -181,12 +181,12 @@ def _after_recording(
 def _add_to_totals(
     running: Pass, call: CurrentCall, traits: OperatorTraits, operator: Any, result: Any
 ) -> None:
-    """In a guarded forward pass: count the operator, and keep its step for a later plan."""
+    """In a guarded forward pass: count the operator, and keep its entry for a later plan."""
     footprint = call.footprint
     running.allocated_bytes += footprint.result_bytes
     if footprint.is_library and _may_get_gradient():
         running.library_bytes += footprint.result_bytes
-    if running.steps is None:
+    if running.entries is None:
         return
     if not _may_get_gradient():
         footprint = footprint._replace(flops=0)
@@ -196,8 +196,8 @@ def _add_to_totals(
     must_record = affects_others or traits.may_draw or is_factory
     elements = count_elements(result)
     is_in_custom_function = dispatch.is_in_custom_function()
-    running.steps.append(
-        PlanStep(operator, footprint, elements, must_record, is_in_custom_function, is_factory)
+    running.entries.append(
+        OperatorEntry(operator, footprint, elements, must_record, is_in_custom_function, is_factory)
     )
 
 

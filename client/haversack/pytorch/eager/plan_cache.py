@@ -37,7 +37,7 @@ class _PassHistory:
 
     plans: list[Plan] = field(default_factory=list)
     """The latest comes first."""
-    unplanned: list[PassStart] = field(default_factory=list)
+    evicting_passes: list[PassStart] = field(default_factory=list)
     """Recent passes that had to evict."""
     highest: _Rise | None = None
     rise_per_byte: float = 0
@@ -151,8 +151,8 @@ class PlanCache:
         """Note a pass that had to evict. Returns whether to plan it, as its size has recurred."""
         history = self._history(start)
         params = self._params
-        recurs = any(start.is_like(each, params.range_depth) for each in history.unplanned)
-        history.unplanned = [start, *history.unplanned][: params.max_sizes_per_kind]
+        recurs = any(start.is_like(each, params.range_depth) for each in history.evicting_passes)
+        history.evicting_passes = [start, *history.evicting_passes][: params.max_sizes_per_kind]
         history.passes_to_wait -= 1
         return recurs and history.passes_to_wait < 0 and not history.pending
 
@@ -190,7 +190,10 @@ class PlanCache:
     def _solve_and_add(
         self, draft: Plan, evicting_peak: float, host: HostPool | None
     ) -> PendingPlan:
-        """The plan is not used if the guard did better, which may drop a value twice."""
+        """Discard a plan that does not fit, if it peaks above the guard.
+
+        The guard can go lower than any plan, since it may drop a value twice.
+        """
         plan = yield from solving.solve_draft(self._solve, draft, host)
         if plan.fits or plan.start.live_bytes + plan.rise_bytes <= evicting_peak:
             self.add(plan)

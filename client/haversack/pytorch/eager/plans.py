@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from haversack.pytorch.eager.steps import PlanStep
+from haversack.pytorch.eager.entries import OperatorEntry
 from haversack.pytorch.eager.trace import TracedGraph, ValueKey
 from haversack.step.params import Params
 
@@ -56,7 +56,7 @@ class Plan:
     """What one kind of pass drops and offloads. A new one, or **draft**, keeps everything."""
 
     start: PassStart
-    steps: list[PlanStep]
+    entries: list[OperatorEntry]
     """One for each operator of the forward pass that it was made from."""
     rise_bytes: int
     """How far its peak lies above what is in use when the pass begins."""
@@ -89,7 +89,7 @@ class Plan:
 
     @cached_property
     def forward_cost(self) -> int:
-        return sum(step.footprint.cost for step in self.steps)
+        return sum(entry.footprint.cost for entry in self.entries)
 
     def serves(self, start: PassStart, params: Params) -> bool:
         """Whether a pass is no larger than the plan's, and has about the same room."""

@@ -17,9 +17,9 @@ from torch import Tensor, UntypedStorage, nn
 from haversack.pytorch.compat import dispatch, storages, tensor_info
 from haversack.pytorch.eager import randomness
 from haversack.pytorch.eager.activations import Activations
+from haversack.pytorch.eager.entries import OperatorEntry
 from haversack.pytorch.eager.footprints import Footprint
 from haversack.pytorch.eager.operators import OperatorTraits
-from haversack.pytorch.eager.steps import PlanStep
 from haversack.pytorch.eager.values import OUTSIDE, Operation, Value, View, layout_of
 
 # A source of at most this size is copied before it is overwritten, in case a recipe needs it.
@@ -60,8 +60,8 @@ class CurrentCall:
     """Whether its inputs and results must stay unsealed."""
     has_effects: bool = False
     """Whether it may change anything besides its results."""
-    step: PlanStep | None = None
-    """Its step in the plan, if the pass follows one."""
+    entry: OperatorEntry | None = None
+    """Its entry in the plan, if the pass follows one."""
 
 
 class Recorder:

@@ -51,7 +51,7 @@ class PassReview:
             planner: Solves the traced passes, here or on a server.
             params: The controller's thresholds.
             effort: The planner's effort, or None for its default.
-            writes_recording: Whether the largest pass's profile is wanted for a recording.
+            writes_recording: Whether the largest pass's profile is wanted, for `record=`.
         """
         self._planner = planner
         self._params = params
@@ -61,7 +61,7 @@ class PassReview:
         self._comparison = Comparison()
         self._wants_profile = writes_recording
         self._profiled: PassStart | None = None
-        """The pass whose profile the job's recording has."""
+        """The pass whose profile is in the job's recording file."""
         self._has_evicted = False
         self._passes = 0
         self._unseen_bytes = 0
@@ -107,7 +107,7 @@ class PassReview:
         host_memory = host.of(plan.start.device)
         if host_memory is None or host_memory.room.limit_bytes < plan.rise_bytes:
             return False
-        sizes = (step.footprint.result_bytes for step in plan.steps)
+        sizes = (entry.footprint.result_bytes for entry in plan.entries)
         unmovable_bytes = sum(size for size in sizes if size < host_memory.link.min_bytes)
         return not self.matters(unmovable_bytes, plan.start.target_bytes)
 
@@ -150,10 +150,10 @@ class PassReview:
             held_bytes = None if plan.fits else (plan.held_when_short or 0)
             if can_be_planned:
                 stays = self._plans.check(plan, start, rise_bytes, host.of(start.device))
-        elif can_be_planned and ended.steps is not None:
+        elif can_be_planned and ended.entries is not None:
             draft = Plan(
                 start,
-                ended.steps,
+                ended.entries,
                 rise_bytes,
                 ended.can_record_partly,
                 held_when_short=held_bytes,
@@ -189,7 +189,7 @@ class PassReview:
         self._passes += 1
         if guard.has_evicted:
             self._has_evicted = True
-        if ended.compiled_bytes:  # Beside compiled graphs, a recording has choices only for those.
+        if ended.compiled_bytes:  # Beside compiled graphs, `record=` describes only those.
             self._wants_profile = False
         if guard.is_measured:
             must_record = (
@@ -210,7 +210,7 @@ class PassReview:
         guard = ended.guard
         target_bytes = ended.start.target_bytes
         max_bytes = int(self._params.max_fragmentation * target_bytes)
-        if ended.steps is not None and guard.held_when_short is None and not ended.compiled_bytes:
+        if ended.entries is not None and guard.held_when_short is None and not ended.compiled_bytes:
             excess_bytes = max(guard.peak_bytes - target_bytes, 0)
             self._unseen_bytes = min(self._unseen_bytes + excess_bytes, max_bytes)
         lacking_bytes = min(guard.lacking_bytes, max_bytes)
@@ -245,7 +245,7 @@ class PassReview:
         return self._planner.ask_later(PLAN_PEAK, problem)
 
     def _should_profile(self, start: PassStart) -> bool:
-        """Whether the job's recording wants this pass, which may hold more than the one it has."""
+        """Whether `record=` wants this pass, which may hold more than the one it has."""
         if not self._wants_profile:
             return False
         earlier = self._profiled

@@ -85,24 +85,24 @@ def _schedule(draft: Plan, traced: TracedGraph, graph: Graph, selection: Selecti
         # Fetches are timed by counting all the nodes that unpack something.
         if key in evicted or offloaded:
             depths[position] = max(depths[position], depth)
-    steps = [
+    entries = [
         replace(
-            step,
+            entry,
             is_replayed=position in replayed_at,
             is_offloaded=position in offloaded_at,
-            starts_search=step.is_in_custom_function or position + 1 in depths,
+            starts_search=entry.is_in_custom_function or position + 1 in depths,
             search_depth=depths.get(position, 0),
             evicts=position in released_at,
         )
-        for position, step in enumerate(draft.steps)
+        for position, entry in enumerate(draft.entries)
     ]
     return replace(
         draft,
-        steps=steps,
+        entries=entries,
         keeps_all=False,
         dropped=frozenset(dropped),
         offloaded=offloaded,
-        last_search_depth=depths.get(len(steps), 0),
+        last_search_depth=depths.get(len(entries), 0),
     )
 
 

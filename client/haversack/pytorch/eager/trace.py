@@ -27,7 +27,8 @@ It is its operation's **position**, counted from the pass's first operator, and 
 
 # In picoseconds: about what recording and replaying an operator takes on the host.
 _HOST_COST = 100_000_000
-# The host's time mostly hides behind the kernels', and a matmul's never does. So matmuls go last.
+# Matmuls count this many times, so that the planner recomputes them last. The host's cost mostly
+# overlaps with kernels, but a repeated matmul always adds time.
 MATMUL_WEIGHT = 4
 
 
@@ -90,7 +91,8 @@ class Trace:
         """The position before which the script let go of each value."""
         self._searches: list[tuple[Value, int, int]] = []
         """Each saved value, with the position and the depth of a `FoundSave`."""
-        self._lost: set[Value] = set()
+        self._overwritten: set[Value] = set()
+        """The values whose storage has got other contents, so that they cannot be saved."""
         """The values that were overwritten in the forward pass, and so cannot be saved."""
         self._traced_bytes = 0
         """The size of the traced values that are on the device now."""
@@ -176,7 +178,7 @@ class Trace:
 
     def lost(self, value: Value) -> None:
         if self._forward_entries is None:
-            self._lost.add(value)
+            self._overwritten.add(value)
 
     @property
     def _other_bytes(self) -> int:
@@ -198,12 +200,12 @@ class Trace:
         }
         unpacked |= {self._renamed.get(each, each) for each in unpacked}
         found = {value for value, _, _ in self._searches if value in self._made}
-        return sum(value.nbytes for value in found - unpacked - self._lost)
+        return sum(value.nbytes for value in found - unpacked - self._overwritten)
 
     def to_graph(self) -> TracedGraph:
         """The planner's graph. Call it after the backward pass."""
         assert self._forward_entries is not None
-        builder = _GraphBuilder(self._lost, self._renamed)
+        builder = _GraphBuilder(self._overwritten, self._renamed)
         for entry in self._entries[: self._forward_entries]:
             builder.add(entry, is_forward=True)
         forward_operations = len(builder.costs)
@@ -233,8 +235,8 @@ class Trace:
 class _GraphBuilder:
     """Turns a trace's entries into the columns of the planner's `Graph`."""
 
-    def __init__(self, lost: set[Value], renamed: dict[Value, Value]) -> None:
-        self._lost = lost
+    def __init__(self, overwritten: set[Value], renamed: dict[Value, Value]) -> None:
+        self._overwritten = overwritten
         self._renamed = renamed
         self.tensors: dict[Value, int] = {}
         """Each value's number in the graph."""
@@ -255,9 +257,11 @@ class _GraphBuilder:
 
     def add(self, entry: _TraceEntry, is_forward: bool) -> None:
         reads = [self._renamed.get(each, each) for each in entry.reads]
-        has_lost_input = any(each in self._lost and each in self._pinned for each in reads)
+        has_overwritten_input = any(
+            each in self._overwritten and each in self._pinned for each in reads
+        )
         for value in entry.makes:
-            if has_lost_input or not entry.is_replayable or value.operation is None:
+            if has_overwritten_input or not entry.is_replayable or value.operation is None:
                 self._pinned.add(value)
         self._add_operation(entry, reads, is_forward)
 
@@ -290,7 +294,8 @@ class _GraphBuilder:
 
     def finish(self, forward_operations: int, released: set[Value]) -> Graph:
         released = {self._renamed.get(each, each) for each in released}
-        outputs = self.tensors.keys() - released - self._lost
+        outputs = self.tensors.keys() - released - self._overwritten
+        # A further rule for `must_save` has to leave out the overwritten values.
         must_save = self._pinned | self._held_late
         return Graph.of(
             forward_operations,
@@ -307,7 +312,7 @@ class _GraphBuilder:
             read_tensors=self._read_tensors,
             outputs=self._numbers(outputs),
             must_save=self._numbers(must_save),
-            never_save=self._numbers(self._lost - must_save),
+            never_save=self._numbers(self._overwritten - must_save),
         )
 
     def _numbers(self, values: set[Value]) -> list[int]:

@@ -93,8 +93,8 @@ class Unplanned:
         if follower is not None:
             first = follower.position
             results = function(*args, **kwargs)
-            steps = follower.plan.steps[first : follower.position]
-            self.undone_cost += sum(step.footprint.cost for step in steps)
+            entries = follower.plan.entries[first : follower.position]
+            self.undone_cost += sum(entry.footprint.cost for entry in entries)
             return results
         self._count_freed_inputs()
         bytes_before = self._all_bytes

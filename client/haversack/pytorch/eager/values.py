@@ -5,8 +5,9 @@
     v.relu_()        Operation 1 reads A, and makes value B in the same storage
 
 A value is in one of three states. It is **held** on the device (`held`), **offloaded** to the host
-(`host_copy`), or **absent**. An absent value that is needed comes back by replaying its
-`operation`, and the operations of any absent inputs. Together those are its **recipe**.
+(`host_copy`), or **absent**, which means that Haversack has no copy. The script may still have one.
+An absent value that is needed comes back by replaying its `operation`, and the operations of any
+absent inputs. Together those are its **recipe**.
 
 A replay is right only if its inputs are unchanged. `compat/storages.py` explains the two means for
 that: a **seal** detects a write, and a **snapshot** keeps the contents from before one.
@@ -119,7 +120,7 @@ class Value:
 
     @property
     def is_absent(self) -> bool:
-        """Whether only a replay can bring it back."""
+        """Whether Haversack has no copy of it. If the script has one, `storage_ref` is set."""
         return self.held is None and self.host_copy is None
 
 

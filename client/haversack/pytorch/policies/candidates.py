@@ -55,8 +55,8 @@ class Candidate:
     """The problem that the plan answers. None for PyTorch's own plan."""
     lower_bound: int = 0
     """No plan that answers the problem costs less."""
-    room: Column | None = None
-    """The `Limit.offsets` that `problem` adds to its description's corrections."""
+    offsets: Column | None = None
+    """The `CallLimit.offsets` that `problem` adds to its description's corrections."""
 
     @property
     def peak_bytes(self) -> int:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from haversack.offers import Offer
 from haversack.pytorch.policies.candidates import TrainingForm
 from haversack.pytorch.policies.goal import Goal
-from haversack.pytorch.policies.limit import Limit
+from haversack.pytorch.policies.limit import CallLimit
 from haversack.pytorch.policies.solver import PeakSolver
 from haversack.pytorch.policies.training import offers_of
 from haversack.step.curve import undominated
@@ -36,7 +36,7 @@ class Estimate(NamedTuple):
 
 class Estimates:
     def __init__(
-        self, original: TrainingForm, solver: PeakSolver, no_limit: Limit, waiting_calls: int
+        self, original: TrainingForm, solver: PeakSolver, no_limit: CallLimit, waiting_calls: int
     ) -> None:
         """`no_limit` says how a call's memory is counted."""
         self._original = original

@@ -33,7 +33,7 @@ class ExpectedCall:
     """No plan has a higher peak than PyTorch's own."""
     result_bytes: int
     output_and_tangent_bytes: int
-    """As in `Limit`."""
+    """As in `CallLimit`."""
     loss_bytes: int
     """What the code after the last call holds. 0 if the graph computes the loss itself."""
     chunking_cost: int

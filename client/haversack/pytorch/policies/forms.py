@@ -114,7 +114,8 @@ class Forms(Generic[FormT]):
                 best_proposal = proposal
                 is_stalled = False
             else:
-                is_stalled = len(offers) > 2  # The mildest rewrite alone proves nothing.
+                # Try a second rewritten form even if the first has not helped.
+                is_stalled = len(offers) > 2
 
         if best_proposal is not None and limit and best.peak_bytes <= limit:
             offers += self._milder_offers(best, best_proposal, offer, limit)

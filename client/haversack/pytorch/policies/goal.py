@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from haversack.pytorch.offload.host import HostPool
 from haversack.pytorch.policies.candidates import Candidate, TrainingForm
 from haversack.pytorch.policies.forms import NEVER_ENOUGH, Enough
-from haversack.pytorch.policies.limit import Limit
+from haversack.pytorch.policies.limit import CallLimit
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,14 @@ class OffloadRule:
 class Goal:
     """The cheapest plan within `limit`, or else the lowest."""
 
-    limit: Limit
+    limit: CallLimit
     calls: int = 1
     """How many calls of the graph share the device and the host."""
     offload: OffloadRule | None = None
     """None forbids offloading."""
 
     # Leaving room, which may spare a compilation when the job needs more later.
-    leaner_limits: Sequence[Limit] = ()
+    leaner_limits: Sequence[CallLimit] = ()
     """From the leanest on. The solver aims at the first that costs little more than `limit`."""
     max_extra_cost: int = 0
     """How much more that may be."""

@@ -21,7 +21,7 @@ from haversack_solver.peak.timeline import Timeline, simulate
 
 
 @dataclass(frozen=True)
-class Limit:
+class CallLimit:
     peak_bytes: int = 0
     """0 asks for the lowest plan."""
     forward_offset: int = 0
@@ -33,7 +33,7 @@ class Limit:
     output_and_tangent_bytes: int = 0
     """Of the results and their incoming gradients, which a step counts as outside the call."""
 
-    def for_room(self, room: CallMemory) -> Limit:
+    def for_room(self, room: CallMemory) -> CallLimit:
         """The limit that keeps a call within all three figures of its room."""
         peak_bytes = room.backward + self.output_and_tangent_bytes
         return replace(

@@ -26,7 +26,7 @@ from haversack.pytorch.policies.expected import ExpectedCall
 from haversack.pytorch.policies.figures import GraphFigures, OptionMaker
 from haversack.pytorch.policies.forms import NEVER_ENOUGH, Enough
 from haversack.pytorch.policies.goal import Found, Goal, NotFound, OffloadRule
-from haversack.pytorch.policies.limit import Limit
+from haversack.pytorch.policies.limit import CallLimit
 from haversack.pytorch.policies.training import find_plan, trials_for
 from haversack.pytorch.rewrites import checkpoints
 from haversack.settings import Settings
@@ -210,7 +210,7 @@ class MemoryPolicy(SearchingPolicy):
 
         if offload and leanest.held.peak > offload.above_bytes:
             aim_bytes = offload.peak_bytes
-            # The loss outside the graph gets the half that is not saved.
+            # Save at most half of the aim, and leave the rest for an uncompiled loss.
             room = CallMemory(forward=aim_bytes, saved=aim_bytes // 2, backward=aim_bytes)
             limit = self._no_limit.for_room(room)
             offload = OffloadRule(offload.host, above_bytes=0, peak_bytes=limit.peak_bytes)
@@ -246,7 +246,7 @@ class MemoryPolicy(SearchingPolicy):
         scripts = original.check_plan(GraphProblem.of(graph, 0, effort=self.settings.effort), saved)
         return scripts if step_bytes(limit.held(scripts)) < bytes_to_beat else lowest
 
-    def _goal(self, limit: Limit, offload: OffloadRule | None) -> Goal:
+    def _goal(self, limit: CallLimit, offload: OffloadRule | None) -> Goal:
         return Goal(
             limit,
             calls=self._request.calls,
@@ -303,13 +303,13 @@ class MemoryPolicy(SearchingPolicy):
         return not any(OperatorCall.at(node).is_collective for node in recomputed)
 
     @cached_property
-    def _no_limit(self) -> Limit:
+    def _no_limit(self) -> CallLimit:
         """A limit of 0, which only says how a call's memory is counted."""
         form = self._form_with_chunked_loss
         sizes = form.description.graph.sizes
         # Logits that the job holds anyway cost nothing more when the loss saves them.
         counts_logits = self._may_change_plan and not self._pending.job_holds_logits
-        return Limit(
+        return CallLimit(
             logit_bytes=form.summary.returned_bytes if counts_logits else 0,
             output_and_tangent_bytes=int(sizes[form.outputs_and_tangents].sum()),
         )

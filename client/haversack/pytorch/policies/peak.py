@@ -9,7 +9,7 @@ from haversack.peak import certainty
 from haversack.pytorch.policies import advice
 from haversack.pytorch.policies.base import SearchingPolicy
 from haversack.pytorch.policies.goal import Found, Goal
-from haversack.pytorch.policies.limit import Limit
+from haversack.pytorch.policies.limit import CallLimit
 from haversack.pytorch.policies.training import find_plan
 from haversack.sizes import format_size
 from haversack_solver.errors import LimitExceeded
@@ -25,7 +25,7 @@ class PeakPolicy(SearchingPolicy):
         # PyTorch's own plan takes a check, and its peak is needed only for a share.
         limit_bytes = peak.in_bytes(original.default.peak_bytes if peak.share else 0)
         offload = self.offload_rule(limit_bytes) if limit_bytes else None
-        found = find_plan(original, Goal(Limit(limit_bytes), offload=offload), self.solver)
+        found = find_plan(original, Goal(CallLimit(limit_bytes), offload=offload), self.solver)
         return self._agreed(found)
 
     def warnings(self, name: str, found: Found) -> list[str]:

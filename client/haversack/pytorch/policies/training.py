@@ -27,7 +27,7 @@ from haversack.pytorch.analysis.corrections import corrected
 from haversack.pytorch.analysis.description import Description
 from haversack.pytorch.policies.candidates import Candidate, TrainingForm
 from haversack.pytorch.policies.goal import Found, Goal, OffloadRule
-from haversack.pytorch.policies.limit import Limit
+from haversack.pytorch.policies.limit import CallLimit
 from haversack.pytorch.policies.search import CheckedPlan, search
 from haversack.pytorch.policies.solver import PeakSolver
 from haversack.settings import Settings
@@ -38,7 +38,7 @@ from haversack_solver.peak.timeline import Timeline
 
 # For each round: how far below the limit the solver aims, to allow for the cost model's error.
 # Under Inductor a round takes long, and the cost model is less exact.
-_EAGER_MARGINS = (0, 1, 5, 20)
+_AOT_EAGER_MARGINS = (0, 1, 5, 20)
 _INDUCTOR_MARGINS = (5, 5, 10, 20)
 # The first round also allows for `Goal.cost_model_error`, up to this.
 _MAX_EXPECTED_ERROR = 45
@@ -46,7 +46,8 @@ _MAX_EXPECTED_ERROR = 45
 _TOLERANCE = 20
 # The same for a plan that fits, if the goal takes the first fit.
 _FIRST_FIT_TOLERANCE = 100
-# If a form's plans all miss the limit, and exceed its first estimate by this, the aim is raised.
+# If a form's plans all miss the limit, and exceed its first estimate by this, it is solved once
+# more for a higher limit.
 _FAR_OFF = 100
 
 
@@ -122,7 +123,7 @@ class _Solution(NamedTuple):
 
     problem: GraphProblem
     offsets: Column
-    """From `Limit.offsets`. They are a part of `problem`."""
+    """From `CallLimit.offsets`. They are a part of `problem`."""
     selection: Selection
 
 
@@ -132,7 +133,9 @@ class TrainingTrials:
     max_forms = 2
     """Each check lowers both halves of the graph, so few forms are tried."""
 
-    def __init__(self, original: TrainingForm, goal: Goal, solver: PeakSolver, aim: Limit) -> None:
+    def __init__(
+        self, original: TrainingForm, goal: Goal, solver: PeakSolver, aim: CallLimit
+    ) -> None:
         """Each form is first solved for `aim`, which may be leaner than the goal's limit."""
         self._original = original
         self._aim = aim
@@ -140,7 +143,7 @@ class TrainingTrials:
         self._limit = goal.limit
         self._solver = solver
         self._expected_error = min(goal.cost_model_error, _MAX_EXPECTED_ERROR)
-        first, *later = _INDUCTOR_MARGINS if original.for_inductor else _EAGER_MARGINS
+        first, *later = _INDUCTOR_MARGINS if original.for_inductor else _AOT_EAGER_MARGINS
         self._margins = (first + self._expected_error, *later)
         self._offered: dict[TrainingForm, _Solution] = {}
         """The solution behind each form's offer, with which its first round begins."""
@@ -215,7 +218,7 @@ class TrainingTrials:
         self,
         form: TrainingForm,
         description: Description,
-        limit: Limit,
+        limit: CallLimit,
         margin: int,
         start: Timeline | None,
     ) -> _Solution:
@@ -247,7 +250,9 @@ class TrainingTrials:
                 break
 
             latest = form.check_plan(solution.problem, selection.saved, selection.offloaded)
-            tried.append(replace(latest, lower_bound=selection.lower_bound, room=solution.offsets))
+            tried.append(
+                replace(latest, lower_bound=selection.lower_bound, offsets=solution.offsets)
+            )
             checked_bytes = self._limit.need(latest)
             expected_bytes = latest.timeline.peak_bytes
             if len(tried) == 1:

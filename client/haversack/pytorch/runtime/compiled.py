@@ -53,16 +53,16 @@ class CompiledCode:
                 state.cuda_graphs.install(state.undo_at_close)
                 state.interceptor.retry.install(state.undo_at_close)
 
-    def adopt(self, source: DynamoGraph) -> Compiled:
+    def adopt(self, dynamo_graph: DynamoGraph) -> Compiled:
         """Compile a graph with its first plan. Returns what Dynamo is to call."""
-        return source.writes.announced(
-            self._compile(source), self._state.interceptor.writes.before_export
+        return dynamo_graph.writes.announced(
+            self._compile(dynamo_graph), self._state.interceptor.writes.before_export
         )
 
-    def _compile(self, source: DynamoGraph) -> Compiled:
+    def _compile(self, dynamo_graph: DynamoGraph) -> Compiled:
         state = self._state
-        graph = CompiledGraph(source)
-        if not source.has_grad_mode:
+        graph = CompiledGraph(dynamo_graph)
+        if not dynamo_graph.has_grad_mode:
             return self._unrecorded(forward_calls.adopt(state, graph))
 
         first = None
@@ -78,7 +78,7 @@ class CompiledCode:
 
         option = first.controller.add_compiled(graph, profile)
         with state.forgiving():
-            source.keep()
+            dynamo_graph.keep()
             if state.controller is None:
                 state.use_controller(first.controller)
                 first.controller.check_early(option, first.inventory)
@@ -86,11 +86,11 @@ class CompiledCode:
 
     def _prepare(self, graph: CompiledGraph) -> _FirstCompilation:
         state = self._state
-        state.move_if_needed(graph.source.device)
-        controller = state.controller or state.new_controller(graph.source.device)
+        state.move_if_needed(graph.dynamo_graph.device)
+        controller = state.controller or state.new_controller(graph.dynamo_graph.device)
         live = state.meter.live_tensors()
         state.weight_watch.note(live)
-        self._recall_or_warm_up(controller, graph.source, live.inventory)
+        self._recall_or_warm_up(controller, graph.dynamo_graph, live.inventory)
 
         is_checkpointed = self._uncompiled.is_in_checkpoint
         has_hooks = autograd_state.saved_tensor_hooks() is not None
@@ -102,21 +102,23 @@ class CompiledCode:
         return _FirstCompilation(controller, live.inventory, request)
 
     def _recall_or_warm_up(
-        self, controller: Controller[CompiledGraph], source: DynamoGraph, held: Inventory
+        self, controller: Controller[CompiledGraph], dynamo_graph: DynamoGraph, held: Inventory
     ) -> None:
         """Load an earlier run's profile, and get the planner ready if it is likely to be needed."""
         state = self._state
         assert state.profiles is not None
-        if source.trains:
+        if dynamo_graph.trains:
             state.on_training(state.device)
         if not state.profiles.has_graph:
-            state.profiles.note_first_graph(source.key, held.weights, source.device)
+            state.profiles.note_first_graph(dynamo_graph.key, held.weights, dynamo_graph.device)
             controller.recall()
         # Numba's kernels compile meanwhile. A whole model with ample room needs none of them.
         room = controller.target_bytes - held.live_bytes - held.state_bytes - held.gradient_bytes
-        is_whole_model = 2 * source.parameter_count > held.weights
-        is_ample = is_whole_model and source.activation_bytes <= state.params.ample_share * room
-        if source.trains and not is_ample and controller.phase is not Phase.REMEMBERED:
+        is_whole_model = 2 * dynamo_graph.parameter_count > held.weights
+        is_ample = (
+            is_whole_model and dynamo_graph.activation_bytes <= state.params.ample_share * room
+        )
+        if dynamo_graph.trains and not is_ample and controller.phase is not Phase.REMEMBERED:
             state.planner.expect_graphs()
 
     def _unrecorded(self, compiled: Compiled) -> Compiled:
@@ -163,7 +165,7 @@ class CompiledCode:
         first_code: Compiled,
     ) -> Any:
         state = self._state
-        sizes = graph.source.sizes(args)
+        sizes = graph.dynamo_graph.sizes(args)
         call = None
         with state.forgiving():
             with dispatch.WithoutModes():

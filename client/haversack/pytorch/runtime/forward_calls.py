@@ -17,7 +17,7 @@ def adopt(state: JobState, graph: CompiledGraph) -> Compiled:
     """Compile a graph that was traced with gradients off. Returns what Dynamo is to call."""
     room = 0
     with state.forgiving():
-        room = state.room_without_backward(graph.source.device)
+        room = state.room_without_backward(graph.dynamo_graph.device)
     if not room:
         return graph.compile_without_plan()
     request = request_for(room, (), state.params)
@@ -40,18 +40,22 @@ def with_plans(
         first_request: What it was compiled for.
     """
     if profile is None:
-        graph.source.release()
+        graph.dynamo_graph.release()
         return graph.code[first_request]
     with state.forgiving():
-        graph.source.keep()
+        graph.dynamo_graph.keep()
     plans = ForwardOnly[CompiledGraph](graph, profile, state.compiler, state.params)
 
     def run(*args: Any) -> Any:
         request = first_request
         with state.forgiving():
-            room = 0 if backends.is_tracing() else state.room_without_backward(graph.source.device)
+            room = (
+                0
+                if backends.is_tracing()
+                else state.room_without_backward(graph.dynamo_graph.device)
+            )
             if room:
-                request = plans.plan(graph.source.sizes(args), room)
+                request = plans.plan(graph.dynamo_graph.sizes(args), room)
         if request in graph.chunked_requests:
             state.has_chunked_forward_call = True
         return graph.code[request](*args)

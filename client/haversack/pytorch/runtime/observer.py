@@ -79,7 +79,7 @@ class Observer:
         step_seconds = self._steps.median_seconds
         graphs = list(self._graphs)
         share = _recompute_share(graphs)
-        unplanned_graphs = [each for each in graphs if each.outcome is Outcome.NOT_PLANNED]
+        failed_graphs = [each for each in graphs if each.outcome is Outcome.NOT_PLANNED]
         planning_seconds = sum(each.seconds or 0 for each in graphs)
         return Figures(
             device_bytes=self._device_bytes or None,
@@ -90,7 +90,7 @@ class Observer:
             step_seconds=step_seconds,
             recompute_share=0.0 if self._settings.observe else share,
             steps=self.steps,
-            fallbacks=len(unplanned_graphs),
+            fallbacks=len(failed_graphs),
             fitting_seconds=planning_seconds + seconds_added(self.steps, step_seconds, share),
         )
 

@@ -33,13 +33,13 @@ class CompiledGraph:
     Only the function that Dynamo calls holds it, so it is freed with Dynamo's code for the frame.
     """
 
-    def __init__(self, source: DynamoGraph) -> None:
-        self.source = source
-        self.key = source.key
-        self.weights = source.parameter_count
-        self.shapes = WeightShapes.of(source.parameter_shapes)
-        self.activation_bytes = source.activation_bytes
-        self.has_dims = bool(source.dims(source.traced_sizes))
+    def __init__(self, dynamo_graph: DynamoGraph) -> None:
+        self.dynamo_graph = dynamo_graph
+        self.key = dynamo_graph.key
+        self.weights = dynamo_graph.parameter_count
+        self.shapes = WeightShapes.of(dynamo_graph.parameter_shapes)
+        self.activation_bytes = dynamo_graph.activation_bytes
+        self.has_dims = bool(dynamo_graph.dims(dynamo_graph.traced_sizes))
 
         self.code: dict[CompileRequest | None, Compiled] = {}
         self.chunked_requests: set[CompileRequest] = set()
@@ -69,15 +69,15 @@ class CompiledGraph:
         self._model_error = 0
 
     def size(self, sizes: tuple[int, ...]) -> Size:
-        dims = self.source.dims(sizes)
-        return Size(self.source.extent(dims), dims)
+        dims = self.dynamo_graph.dims(sizes)
+        return Size(self.dynamo_graph.extent(dims), dims)
 
     def extent(self, dims: tuple[int, ...]) -> int:
-        return self.source.extent(dims)
+        return self.dynamo_graph.extent(dims)
 
     def compile_without_plan(self) -> Compiled:
         """As PyTorch would have compiled it."""
-        code, _ = self.source.compile(None)
+        code, _ = self.dynamo_graph.compile(None)
         return code
 
     def compile(self, request: CompileRequest, unmeasured: Unmeasured) -> GraphProfile | None:
@@ -91,7 +91,7 @@ class CompiledGraph:
         pending.keeps_checkpoints = self.keeps_checkpoints
         started = time.perf_counter()
         with unmeasured(), progress.shown("compiling"):
-            code, is_valid = self.source.compile(pending)
+            code, is_valid = self.dynamo_graph.compile(pending)
             self.code[request] = code
             self._is_valid_for[request] = is_valid
         if pending.figures is None:
@@ -100,7 +100,7 @@ class CompiledGraph:
 
         figures = GraphFigures.from_plain(pending.figures)
         self._note_figures(request, figures)
-        extent = self.size(request.sizes or self.source.traced_sizes).extent
+        extent = self.size(request.sizes or self.dynamo_graph.traced_sizes).extent
         options = [replace(each, extent=extent) for each in figures.estimates]
         options.append(replace(figures.chosen, extent=extent, request=request))
         return GraphProfile(

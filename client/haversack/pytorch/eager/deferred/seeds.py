@@ -248,8 +248,8 @@ class Seeds:
             return True
         follower = running.follower
         if follower is not None:
-            step = follower.next_step(matmul.operator)
-            if step is not None and step.elements >= seed.elements > step.elements // 2:
+            entry = follower.next_entry(matmul.operator)
+            if entry is not None and entry.elements >= seed.elements > entry.elements // 2:
                 return False  # The plan has room for it whole.
             if share >= _SMALLER_IN_A_PLAN * seed.width.min_share:
                 return True

@@ -16,7 +16,7 @@ from torch import Tensor
 from haversack.pytorch.analysis.calls import OperatorCall
 from haversack.pytorch.eager.deferred.terms import Expression, Term
 from haversack.pytorch.rewrites.interface import UnsupportedError
-from haversack.pytorch.rewrites.rowwise.axes import OpKind, kind_of_operator
+from haversack.pytorch.rewrites.rowwise.axes import OpKind, kind_of_operator, permutation_of
 
 aten = torch.ops.aten
 
@@ -47,7 +47,7 @@ def views_for(call: OperatorCall, result: Tensor, place: int) -> list[ViewStep]:
     if kind is OpKind.RESHAPE or call.name == "_reshape_alias":
         return _reshape(operand, result)
     if kind is OpKind.PERMUTE:
-        return [ViewStep(aten.permute.default, (_order(operand.dim(), given),), result)]
+        return [ViewStep(aten.permute.default, (permutation_of(operand.dim(), given),), result)]
     if call.name == "expand":
         is_same = result.numel() == operand.numel()
         expanded = ViewStep(aten.expand.default, (list(result.shape),), result)
@@ -105,14 +105,3 @@ def _reshape(operand: Tensor, result: Tensor) -> list[ViewStep]:
     if operand.shape == result.shape:
         return []
     return [ViewStep(aten.reshape.default, (list(result.shape),), result)]
-
-
-def _order(rank: int, given: dict[str, Any]) -> list[int]:
-    if "dims" in given:
-        return [dim % rank for dim in given["dims"]]
-    order = list(range(rank))
-    if rank:
-        first = given.get("dim0", 0)
-        second = given.get("dim1", -1)
-        order[first], order[second] = order[second], order[first]
-    return order

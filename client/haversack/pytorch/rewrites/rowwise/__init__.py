@@ -18,7 +18,7 @@ the same way.
 
 The words that this package uses:
 
-    seed    a result that is much larger than its source, such as `logits`. A region begins there
+    seed    a result that is much larger than its input, such as `logits`. A region begins there
     wide    about as large as the seed: `logits`, `logp` and `grad_logits`
     region  the wide tensors that hang together, with their readers, in both passes
     end     a member of a region that is not wide, and so may exist whole: `losses`, `grad_hidden`

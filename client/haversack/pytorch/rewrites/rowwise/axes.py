@@ -141,10 +141,8 @@ def dims_of(node: fx.Node) -> list[int]:
     return sorted(dim % max(rank, 1) for dim in dims)
 
 
-def permutation_of(node: fx.Node) -> list[int]:
+def permutation_of(rank: int, arguments: dict[str, Any]) -> list[int]:
     """A `permute`, `transpose` or `t`, as the argument that `permute` would take."""
-    rank = len(shape_of(node))
-    arguments = OperatorCall.at(node).arguments
     if "dims" in arguments:
         return [dim % rank for dim in arguments["dims"]]
     order = list(range(rank))
@@ -258,7 +256,7 @@ def _labels(node: fx.Node) -> dict[fx.Node, Labels]:
     operands = tensor_operands(node)
     rank = len(shape_of(node))
     if kind is OpKind.PERMUTE:
-        order = permutation_of(node)
+        order = permutation_of(rank, OperatorCall.at(node).arguments)
         return {operands[0]: [order.index(axis) for axis in range(rank)]}
     if kind is OpKind.MATMUL:
         return _matmul_labels(node)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from haversack.pytorch.analysis.calls import OperatorCall
 from haversack.pytorch.compat import nodes
 from haversack.pytorch.rewrites.interface import UnsupportedError
 from haversack.pytorch.rewrites.rowwise import axes
@@ -110,7 +111,8 @@ class Translation(abc.ABC):
         if kind is OpKind.RESHAPE:
             return self._reshape_rows(self._read(source, read), layout.one_row(shape_of(node)))
         if kind is OpKind.PERMUTE:
-            order = [0, *(axis + 1 for axis in axes.permutation_of(node))]
+            permutation = axes.permutation_of(len(shape_of(node)), OperatorCall.at(node).arguments)
+            order = [0, *(axis + 1 for axis in permutation)]
             return self._call(aten.permute.default, self._read(source, read), order)
         if axes.selects_rows(node, layout):
             # The rows that are left out are computed too, and are zeros when they are put back.

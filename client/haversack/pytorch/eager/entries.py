@@ -9,7 +9,7 @@ from haversack.pytorch.eager.footprints import Footprint
 
 
 @dataclass(slots=True)
-class PlanStep:
+class OperatorEntry:
     """One operator of a forward pass, and what a plan has to do there."""
 
     operator: Any
