@@ -13,8 +13,8 @@ HEADER = (
     "Largest batch, uncompiled",
     "Checkpoints",
     "The library's best options",
-    "Haversack",
-    "Haversack with offloading",
+    "Haversack, `--offload never`",
+    "Haversack, `--offload 16GiB`",
 )
 _OFFERED_MIB = 24_000 - null.CONTEXT_MIB
 # The rivals get the allocator's setting that Haversack turns on.

@@ -22,7 +22,11 @@ def reading_end() -> int:
 
 
 def watch() -> None:
-    """Install the handler. A job that has its own, now or later, keeps that instead."""
+    """Install the handler. A job that has its own, now or later, keeps that instead.
+
+    `faulthandler` installs its handler only once. So a script that sets its own later, and then
+    calls `faulthandler.register` for SIGTERM, gets no traceback.
+    """
     if _has_default_action():
         faulthandler.register(signal.SIGTERM, _ends()[1], all_threads=False, chain=True)
 
