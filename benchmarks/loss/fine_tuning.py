@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from typing import NamedTuple
 
-from haversack.estimate import null
+from haversack.estimate import null, search
 from tests.gpu import runs
 
 JOB = runs.JOB.with_name("libraries") / "lora.py"
@@ -32,12 +32,14 @@ class Job(NamedTuple):
 
 JOBS = {
     "`Trainer`, Llama 3.1 8B": Job([], ["--liger"], (2, 5, 12, 19)),
-    "`Trainer`, Qwen2.5 7B": Job(["--model=Qwen2.5 7B"], ["--liger"], (2, 6, 10, 18)),
-    "`Trainer`, Gemma 2 2B": Job(["--model=Gemma 2 2B"], ["--liger"], (2, 18, 22, 29)),
+    "`Trainer`, Qwen2.5 7B": Job(["--model=Qwen2.5 7B"], ["--liger"], (2, 6, 13, 17)),
+    "`Trainer`, Gemma 2 2B": Job(["--model=Gemma 2 2B"], ["--liger"], (2, 18, 22, 33)),
     "`SFTTrainer`, Llama 3.1 8B": Job(
         ["--trainer=sft"], ["--liger", "--offloading"], (5, 8, 13, 19)
     ),
-    "`DPOTrainer`, Llama 3.1 8B": Job(["--trainer=dpo"], ["--liger", "--offloading"], (2, 3, 5, 8)),
+    "`DPOTrainer`, Llama 3.1 8B": Job(
+        ["--trainer=dpo"], ["--liger", "--offloading"], (3, 5, 8, 16)
+    ),
     "A GRPO loop, Llama 3.1 8B": Job(
         ["--trainer=grpo"], ["--liger", "--row-by-row"], (2, 5, 12, 19)
     ),
@@ -59,19 +61,11 @@ def largest_batches(job: Job) -> list[int]:
 
 
 def _largest(arguments: list[str], flags: list[str], guess: int) -> int:
-    """A batch that fits, where the next one does not. The steps from the guess double."""
-    fitting, failing, step = 0, 0, 1
-    batch = guess
-    while failing != fitting + 1:
-        if _fits([*arguments, f"--batch={batch}"], flags):
-            fitting = batch
-        else:
-            failing = batch
-        if fitting and failing:
-            batch = (fitting + failing) // 2
-        else:
-            batch = fitting + step if fitting else max(failing - step, 1)
-        step *= 2
+    """A batch that fits, where the next one does not."""
+    outcomes: dict[int, bool] = {}
+    while batch := search.next_number(outcomes, running=(), guesses=(guess, guess + 1)):
+        outcomes[batch] = _fits([*arguments, f"--batch={batch}"], flags)
+    fitting, _ = search.bounds(outcomes)
     return fitting
 
 
