@@ -13,6 +13,7 @@ With dynamic shapes, a call's size is described in three ways. For an input of [
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
@@ -152,6 +153,7 @@ class DynamoGraph:
             _own_context(pending),
             config.patch(settings),
             _without_collectives(),
+            _same_key_for_fake_inputs(),
             holding(nodes.symbol_values, self._values(sizes)),
         ):
             compiled = self._backend(self._module, list(self._inputs))
@@ -231,6 +233,20 @@ def _aot_settings(pending: PendingCompile | None) -> dict[str, Any]:
         "_sync_decision_cross_ranks": False,
         "donated_buffer": config.donated_buffer and not is_retained,
     }
+
+
+def _same_key_for_fake_inputs() -> AbstractContextManager[None]:
+    """Let a plan's code be found in AOTAutograd's cache, in whichever order a run compiles plans.
+
+    The key has `dynamic_shapes`, which only says whether an example input is fake. Here they are
+    real in a graph's first compilation, and fake in the later ones.
+    """
+    stock = patches.CONFIG_IN_CACHE_KEY.stock
+
+    def reduce(pickler: Any, aot_config: Any) -> Any:
+        return stock(pickler, dataclasses.replace(aot_config, dynamic_shapes=True))
+
+    return patches.CONFIG_IN_CACHE_KEY.by(reduce)
 
 
 def _device_of(inputs: Sequence[Any]) -> torch.device:

@@ -144,6 +144,10 @@ INDUCTOR_ALLOCATE = Patch("torch._C._dynamo.guards", "_empty_strided_cuda")
 AUTOTUNE = Patch("torch._inductor.runtime.triton_heuristics", "CachingAutotuner.bench")
 # While Dynamo traces a frame.
 WRAP_VARIABLE = Patch("torch._dynamo.variables.builder", "VariableBuilder.__call__")
+# While a graph's backend runs.
+CONFIG_IN_CACHE_KEY = Patch(
+    "torch._functorch._aot_autograd.autograd_cache", "AOTAutogradCachePickler._reduce_aot_config"
+)
 # While PyTorch's own cut is computed.
 SIZE_OF = Patch(_PARTITIONERS, "_size_of")
 OPERATOR_LIST = Patch(_PARTITIONERS, "get_default_op_list")
