@@ -73,8 +73,12 @@ def test_graph_breaks_are_recorded_as_one_step(tmp_path):
 
 @pytest.mark.long
 def test_lengths_that_vary_with_the_longest_coming_late(tmp_path):
-    planned, _ = limited(tmp_path, "lengths", "--steps=12", least=0.8)
-    assert planned.compilations <= 7
+    """The plan for the longest batch first leaves room for longer ones, and is then replaced."""
+    planned, limit = limited(tmp_path, "lengths", "--steps=15", least=0.7)
+    peaks = planned.of("peak")
+    assert planned.of("length")[6] == max(planned.of("length"))
+    assert min(peaks[4:6] + peaks[7:12]) >= 0.9 * limit
+    assert planned.compilations <= 8
 
 
 @pytest.mark.parametrize("job", [long(["ddp"]), ["fsdp", "blocks"]], ids=["ddp", "fsdp"])
