@@ -37,7 +37,9 @@ def test_the_trainer_example_runs_in_60_percent_of_what_it_needs_alone(tmp_path,
 
 
 def check_decoder(folder, device, arguments, env=None):
-    job = run(folder, device - CONTEXT_MIB, *arguments, env=env).checked()
+    """As a long run. A short one would keep its first plan, which leaves more room."""
+    script = LONG_RUN, JOB, "--layers=4"
+    job = run(folder, device - CONTEXT_MIB, *script, *arguments, env=env).checked()
     limit = 12_000 * MIB if "--fraction=0.5" in arguments else (device - CONTEXT_MIB - 1024) * MIB
     print(f"allocated {job.peak / limit:.1%}, reserved {max(job.of('reserved')) / limit:.1%}")
     assert not job.warnings
@@ -48,9 +50,7 @@ def check_decoder(folder, device, arguments, env=None):
 
 
 def test_a_small_decoder_fills_its_fraction_of_the_device_and_no_more(tmp_path):
-    """A short run would keep its first plan, which leaves more room."""
-    job = [LONG_RUN, JOB, "--layers=4", "--backend=aot_eager", "--fraction=0.5"]
-    check_decoder(tmp_path, 24_000, job)
+    check_decoder(tmp_path, 24_000, ["--backend=aot_eager", "--fraction=0.5"])
 
 
 @pytest.mark.slow
@@ -69,4 +69,4 @@ def test_a_small_decoder_fills_its_fraction_of_the_device_and_no_more(tmp_path):
     ids=json.dumps,
 )
 def test_a_four_block_decoder_fills_its_device_and_no_more(tmp_path, device, arguments, env):
-    check_decoder(tmp_path, device, [JOB, "--layers=4", *arguments], env)
+    check_decoder(tmp_path, device, arguments, env)
