@@ -74,7 +74,7 @@ def test_trls_own_checkpoints_with_six_long_rows_fit_from_the_first_step(tmp_pat
     assert len(watched(tmp_path, 24_000 - CONTEXT_MIB, "sft_8b.py").steps) == 4
 
 
-@pytest.mark.parametrize("compiled", ["uncompiled", pytest.param("blocks", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("compiled", ["uncompiled", "blocks"])
 def test_a_job_that_just_fits_by_itself_is_not_offloaded(tmp_path, compiled):
     job = LIBRARIES.with_name("deep_job.py"), compiled
     own = max(run(tmp_path, AMPLE_MIB, *job, flags=()).checked().of("allocated"))

@@ -56,6 +56,8 @@ class PlanChooser(Generic[GraphT]):
         microbatch.is_steady = assignment is not None and setup == self._previous_setup
         microbatch.is_captured = planner.capture.is_on
         microbatch.tracker.is_unforeseen = assignment is None
+        if assignment is not None:
+            microbatch.tracker.planned_peak_bytes = assignment.planned_peak_bytes
         self._previous_setup = setup
         return assignment
 

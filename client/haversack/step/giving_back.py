@@ -15,17 +15,23 @@ from haversack.step.profile import Profile
 from haversack.step.running import RunningCall
 
 
-def max_bytes(profile: Profile, calls: Sequence[RunningCall], is_unforeseen: bool) -> int:
+def max_bytes(profile: Profile, calls: Sequence[RunningCall], planned_bytes: int | None) -> int:
     """How much the device may hold before these calls have to give anything back.
 
     Calls that follow an assignment may use the overhead, which is there for its errors. Calls that
     have their lowest plans may also use the reserve, since all that is left for them is to offload.
+    So may those whose assignment counts on the reserve, because no other has a lower peak.
+
+    Args:
+        profile: Has the limit.
+        calls: The microbatch's calls so far.
+        planned_bytes: The peak of the assignment that they follow, or None if there is none.
     """
-    if is_unforeseen:
+    if planned_bytes is None:
         if profile.needs_offload or could_save_less(profile, calls):
             return profile.target_bytes
         return profile.max_bytes_without_offload
-    if could_save_less(profile, calls):
+    if planned_bytes <= profile.limit_bytes and could_save_less(profile, calls):
         return profile.limit_bytes
     return max(profile.max_bytes_without_offload, profile.limit_bytes)
 

@@ -26,6 +26,8 @@ class Tracker:
         self.calls: list[RunningCall] = []
         self.is_unforeseen = False
         """Whether no assignment covers the rest of the microbatch, so calls make their own room."""
+        self.planned_peak_bytes = 0
+        """That of the assignment that the microbatch began with."""
         self.has_given_back = False
 
     @property
@@ -129,7 +131,8 @@ class Tracker:
 
     def max_bytes(self) -> int:
         """How much the device may hold before the calls give anything back."""
-        return giving_back.max_bytes(self._profile, self.calls, self.is_unforeseen)
+        planned_bytes = None if self.is_unforeseen else self.planned_peak_bytes
+        return giving_back.max_bytes(self._profile, self.calls, planned_bytes)
 
     def give_back(self, nbytes: int, has_failed: bool = False) -> int:
         """Free about `nbytes` of what waiting calls have saved. Returns the bytes freed.
