@@ -37,8 +37,8 @@ def test_the_trainer_example_runs_in_60_percent_of_what_it_needs_alone(tmp_path,
 
 
 def check_decoder(folder, device, arguments, env=None):
-    """As a long run. A short one would keep its first plan, which leaves more room."""
-    script = LONG_RUN, JOB, "--layers=4"
+    """With its fullest plan. An ordinary run keeps a leaner one, unless the faster one pays."""
+    script = LONG_RUN, "--any-gain", JOB, "--layers=4"
     job = run(folder, device - CONTEXT_MIB, *script, *arguments, env=env).checked()
     limit = 12_000 * MIB if "--fraction=0.5" in arguments else (device - CONTEXT_MIB - 1024) * MIB
     print(f"allocated {job.peak / limit:.1%}, reserved {max(job.of('reserved')) / limit:.1%}")
