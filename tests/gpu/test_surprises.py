@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from haversack.estimate.null import CONTEXT_MIB
-from tests.gpu.runs import AMPLE_MIB, MIB, run
+from tests.gpu.runs import AMPLE_MIB, LONG_RUN, MIB, run
 
 LIBRARIES = Path(__file__).with_name("libraries")
 SWEEP = os.environ.get("SWEEP_SURPRISES", "").split()
@@ -116,7 +116,9 @@ def short(cache, *troubles):
     flags = "--memory=auto", "--no-chunk", "--effort=10000000"
     # Leaving out Triton's compiler imports Dynamo, and so registers sooner than on a real device.
     triton = "cuda graphs" not in troubles
-    return run(cache, 4000, script, *troubles, flags=flags, triton=triton).checked()
+    # Compiled blocks fill the device only once a faster plan has paid for its compilation.
+    launcher = [LONG_RUN] if "blocks" in troubles else []
+    return run(cache, 4000, *launcher, script, *troubles, flags=flags, triton=triton).checked()
 
 
 @pytest.mark.parametrize(
