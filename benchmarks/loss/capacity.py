@@ -67,11 +67,14 @@ def long_context(model: str, script: str, tokens: int, host: str) -> list[str]:
 
 
 def overlap(script: str) -> list[str]:
-    """A step's estimated time, over that of its kernels alone, on a device that needs the host."""
-    arguments = "Llama 3.1 8B", "--lora", "--steps=4", f"--length={_OVERLAP_TOKENS}"
+    """A step's estimated time, over that of its kernels alone, on a device that needs the host.
+
+    It is the sixth step, since an uncompiled job takes five to settle.
+    """
+    arguments = "Llama 3.1 8B", "--lora", "--steps=6", f"--length={_OVERLAP_TOKENS}"
     with tempfile.TemporaryDirectory() as cache:
-        how = _OVERLAP_MIB, _LINK_GIGABYTES, ["none"], JOB, *arguments, *_SCRIPTS[script]
-        done, [step] = runs.traced(cache, *how, flags=["--memory=auto", "--offload=20GiB"])
+        how = _OVERLAP_MIB, _LINK_GIGABYTES, ["none"] * 3, JOB, *arguments, *_SCRIPTS[script]
+        done, [*_, step] = runs.traced(cache, *how, flags=["--memory=auto", "--offload=20GiB"])
     assert not step["races"], step["races"]
     return [script, size(done.offloaded), f"{step['seconds'] / step['busy_seconds']:.3f}"]
 
