@@ -58,6 +58,7 @@ class Allocations:
         self.usage = PeakUsage()
         self.timeline: tuple[tuple[float, int], ...] = ()
         self.peak_bytes = 0
+        self._steps = 0
         self._begin_step()
 
     def note(self, launch: Launch, seconds: float) -> None:
@@ -82,7 +83,10 @@ class Allocations:
 
     def end_step(self, peak_bytes: int) -> None:
         """Look at this step if it has raised the job's peak to `peak_bytes`."""
-        if peak_bytes > _MIN_RISE * self.peak_bytes and self._seconds:
+        self._steps += 1
+        # The second step is the first with the optimizer's state, which is small under LoRA.
+        min_rise = 1 if self._steps == 2 else _MIN_RISE
+        if peak_bytes > min_rise * self.peak_bytes and self._seconds:
             self.peak_bytes = peak_bytes
             with _without_collecting(), dispatch.without_torch_functions():
                 self._examine()
