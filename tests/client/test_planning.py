@@ -37,6 +37,7 @@ def test_the_server_is_used_when_there_is_one(server, monkeypatch):
     assert Planner(None).solve(PROBLEM) == (haversack.solve(**SMALL), server.target)
 
 
+@pytest.mark.slow
 def test_a_dead_server(dead_target):
     fall_back(dead_target, "unavailable")
     with pytest.raises(haversack.Unavailable):

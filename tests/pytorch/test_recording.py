@@ -42,6 +42,7 @@ def step(**options):
     return report, nodes, result
 
 
+@pytest.mark.slow
 @pins_may_exceed_budget
 @pytest.mark.parametrize("limit", [{}, {"budget": 0.4}, {"peak": "min"}, {"peak": "100%"}], ids=str)
 def test_recording_changes_nothing(limit, tmp_path):

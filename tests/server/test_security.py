@@ -105,6 +105,7 @@ def test_an_unusable_file_is_named(secured, change, words):
         works(secured.server.target, tls=tls, token=TOKEN)
 
 
+@pytest.mark.slow
 def test_tls_on_one_side_only_is_refused_with_a_hint(secured, server):
     with pytest.raises(haversack.Unavailable, match="both sides agree on TLS"):
         works(secured.server.target)

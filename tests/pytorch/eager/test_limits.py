@@ -72,6 +72,7 @@ def of_custom_functions(call, model):
     return state.square().mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", [rolled_out, in_chunks, of_custom_functions])
 def test_every_step_fits_in_a_tenth_more_than_checkpoints_by_hand(structure):
     checkpointed, _ = peak_of(lambda model: structure(by_hand, model), keep_checkpoints=True)

@@ -141,6 +141,7 @@ def test_a_step_that_follows_its_plan_names_nothing(monkeypatch):
     assert not looks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("finish", [compiled, lambda loss: loss], ids=["compiled", "uncompiled"])
 def test_solve_shows_the_largest_tensors_of_a_recorded_step(finish, tmp_path):
     job = partial(train_lm, lambda model: finish(loss_of(model)), words=16, inner=512, depth=4)

@@ -61,6 +61,7 @@ def test_a_loss_outside_the_graph_is_warned_of():
         torch.compile(model.layers, backend="aot_eager")(batch).sum().backward()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("peak", "is_at_risk"), [("50%", True), ("1GiB", False)])
 @pytest.mark.parametrize("cause", ["retain_graph", "saved-tensor hooks"])
 def test_a_later_step_that_may_defeat_the_plan_is_warned_of_once(cause, peak, is_at_risk, recwarn):
@@ -88,6 +89,7 @@ def selectively(layers, x):
     return x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chance", [0.0, 0.2])
 def test_a_selective_policy_is_read_as_pytorch_reads_it(chance):
     def job():

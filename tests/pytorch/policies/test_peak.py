@@ -168,6 +168,7 @@ def test_a_size_that_depends_on_data_is_warned_of():
         gradients(model, batch, fullgraph=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limit", "missing"),
     [

@@ -49,6 +49,7 @@ def test_structures(server, function, dynamic):
     assert plan.recomputed_share > 0
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::haversack.HaversackWarning")
 @pytest.mark.parametrize("function", RANDOM_FUNCTIONS.values(), ids=list(RANDOM_FUNCTIONS))
 def test_randomness_is_not_replayed(function):

@@ -97,6 +97,7 @@ def limit():
         return registration.step.resident_bytes + int(1.25 * SAVED_BYTES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("compiled", "surprise"),
     [

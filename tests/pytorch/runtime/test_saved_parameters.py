@@ -115,6 +115,7 @@ def by_an_earlier_array(weight):
     return partial(weight.detach().numpy().__iadd__, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prepare", [by_an_earlier_array, by_another_process])
 def test_parameters_may_be_shared_with_a_writer_that_nothing_sees(prepare):
     model = new_model(nn.LayerNorm)

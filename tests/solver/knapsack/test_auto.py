@@ -137,6 +137,7 @@ def test_the_basic_families_need_little_effort_with_large_sizes(family):
     assert solved(case.memory, case.runtime, case.budget, effort=50_000_000).optimal
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("constant", [-150, 150])
 def test_noisy_correlated_problems_agree_with_the_table(constant):
     with thresholds("no-table"), mock.patch.object(charged, "solve", wraps=charged.solve) as solve:

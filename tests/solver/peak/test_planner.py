@@ -17,6 +17,7 @@ from haversack_solver.workspace import Workspace
 from tests.solver.peak.graphs import every_plan, planned, priced_graph, random_graph
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [random_graph, priced_graph])
 @pytest.mark.parametrize("seed", range(40))
 def test_small_graphs_are_within_2_percent_of_the_optimum(make, seed):
