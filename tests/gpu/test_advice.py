@@ -44,7 +44,7 @@ def test_a_loss_that_is_too_large_is_warned_of_in_time_and_fits_once_in_chunks(t
             "pinned",
             ["--offload=never"],
             "Leave out --offload never",
-            r"\d+ x float32\[16384, 1024\], pinned in \*",
+            r"\d+ x float32\[16384, 1024\], pinned in several layers",
         ),
         pytest.param(
             "evaluation",
