@@ -74,3 +74,11 @@ def storages_of(tensor: torch.Tensor, device: torch.device) -> list[Any]:
 def address_of(tensor: torch.Tensor) -> int:
     """The address of its storage. Unlike `data_ptr`, it does not count as access for writing."""
     return int(torch._C._data_address(tensor))  # type: ignore[attr-defined]
+
+
+def spanned_elements(tensor: torch.Tensor) -> int:
+    """How many elements of its storage lie from its first element to its last."""
+    if not tensor.numel():
+        return 0
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in axes)

@@ -17,7 +17,7 @@ from torch import Tensor
 from haversack.pytorch.analysis import pins, scratch
 from haversack.pytorch.analysis.calls import OperatorCall
 from haversack.pytorch.analysis.prices import Prices
-from haversack.pytorch.compat import nodes
+from haversack.pytorch.compat import nodes, tensor_info
 from haversack.pytorch.eager.operators import PURE_LIBRARIES
 
 _MAX_ENTRIES = 50_000
@@ -259,8 +259,4 @@ def _is_dense(tensor: Tensor) -> bool:
 
 def spanned_bytes(tensor: Tensor) -> int:
     """What its elements span, so that a broadcast is not counted in full."""
-    if not tensor.numel():
-        return 0
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    span = 1 + sum((length - 1) * stride for length, stride in steps)
-    return min(span, tensor.numel()) * tensor.element_size()
+    return min(tensor_info.spanned_elements(tensor), tensor.numel()) * tensor.element_size()

@@ -49,11 +49,8 @@ def with_plans(
     def run(*args: Any) -> Any:
         request = first_request
         with state.forgiving():
-            room = (
-                0
-                if backends.is_tracing()
-                else state.room_without_backward(graph.dynamo_graph.device)
-            )
+            device = graph.dynamo_graph.device
+            room = 0 if backends.is_tracing() else state.room_without_backward(device)
             if room:
                 request = plans.plan(graph.dynamo_graph.sizes(args), room)
         if request in graph.chunked_requests:

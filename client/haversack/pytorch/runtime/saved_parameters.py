@@ -156,12 +156,8 @@ def _needs_copy_at_once(data: Tensor) -> bool:
 
 def _bytes_of(tensor: Tensor) -> range:
     """The part of its storage from its first element to its last."""
-    if not tensor.numel():
-        return range(0)
-    first = int(tensor.storage_offset())
-    axes = zip(tensor.shape, tensor.stride(), strict=True)
-    last = first + sum((size - 1) * stride for size, stride in axes)
-    return range(first * tensor.element_size(), (last + 1) * tensor.element_size())
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    return range(start, start + tensor_info.spanned_elements(tensor) * tensor.element_size())
 
 
 def _overlap(one: range, other: range) -> bool:

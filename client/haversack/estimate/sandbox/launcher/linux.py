@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import struct
 
@@ -74,6 +75,7 @@ def number(name: str) -> int | None:
     return _NUMBERS[name][_MACHINES.index(machine)]
 
 
+@functools.cache
 def name_of(call_number: int) -> str:
     return next(name for name in _NUMBERS if number(name) == call_number)
 
