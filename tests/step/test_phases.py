@@ -41,6 +41,40 @@ def test_a_job_starts_lean_then_fills_its_limit_and_settles(graphs):
     assert (loop.compiler.count, loop.store.writes) == (2, writes)
 
 
+@pytest.mark.parametrize("graphs", [lambda: [model()], blocks], ids=["whole", "blocks"])
+@pytest.mark.parametrize("lasts_through_backward", [False, True])
+def test_room_stays_for_a_penalty_of_the_first_step_that_is_smaller_than_the_optimizers_state(
+    graphs, lasts_through_backward
+):
+    loop, graphs, penalty = Loop(LIMIT), graphs(), 100 * MB
+    loop.device.state_to_come = 150 * MB
+    for step in range(11):
+        extra = penalty if step % 5 == 0 else 0
+        calls = [loop.forward(graph) for graph in graphs]
+        loop.device.add(extra)
+        if not lasts_through_backward:
+            loop.device.add(-extra)
+        for call in reversed(calls):
+            call.backward()
+        if lasts_through_backward:
+            loop.device.add(-extra)
+        loop.optimize(state=150 * MB)
+        loop.log()
+    assert 0.9 * LIMIT < max(loop.peaks[5:]) <= LIMIT
+
+
+def test_what_the_first_forward_pass_allocates_for_good_is_counted_once():
+    loop, graph = Loop(LIMIT), model()
+    loop.device.state_to_come = 150 * MB
+    call = loop.forward(graph)
+    loop.device.add(100 * MB)
+    call.backward()
+    loop.optimize(state=150 * MB)
+    loop.log()
+    loop.train(5, graph)
+    assert 0.9 * LIMIT < loop.peaks[-1] <= max(loop.peaks) <= LIMIT
+
+
 def test_with_ample_memory_pytorchs_plan_is_compiled_once():
     loop = Loop("1TB").train(3, model())
     assert (loop.shares, loop.compiler.count) == ([1, 1, 1], 1)

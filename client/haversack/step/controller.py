@@ -200,8 +200,9 @@ class Controller(Generic[GraphT]):
 
     def first_request(self, graph: GraphT, held: Inventory) -> CompileRequest:
         """What to compile a new graph for, given what the job holds now."""
-        self._optimizer_state_bytes = held.state_bytes
-        if not self.phase.is_first_step:
+        if self.phase.is_first_step:
+            self._optimizer_state_bytes = held.state_bytes
+        else:
             # With gradient accumulation, a later microbatch begins with more than this one.
             start_bytes = self._profile.resident_bytes + self._planner.max_carried_bytes
             held = replace(held, live_bytes=max(held.live_bytes, start_bytes))
@@ -372,7 +373,7 @@ class Controller(Generic[GraphT]):
         self._review.check_gap(step_of_gap, gap.peak)
         if is_new_step:
             step.start_bytes = gap.start
-            self._planner.step_begins(gap.start, step.number)
+            self._planner.step_begins(gap.start, step.number, self._optimizer_state_bytes)
         return gap
 
     def _end_microbatch_if_idle(self, has_stepped: Callable[[], bool]) -> None:

@@ -55,7 +55,8 @@ class Kinds:
         self._profile = profile
         self._params = params
         self._kinds: dict[Hashable, _MicrobatchKind] = {}
-        self._first_growth_bytes = 0
+        self._growth_in_first_passes = 0
+        """The bytes that the first step's passes allocated for good, such as a workspace."""
         self.revision = 0
         """A counter that rises whenever the predictions for all sizes may have changed."""
 
@@ -73,17 +74,18 @@ class Kinds:
             for sample in kind.samples
         ]
 
-    def note_first_growth(self, growth_bytes: int) -> None:
-        """The first step has left this much behind, such as the optimizer's state.
+    def note_first_growth(self, growth_bytes: int, optimizer_state_bytes: int) -> None:
+        """The first step has left `growth_bytes` behind, which include the optimizer's state.
 
-        Later steps begin with it, so it is taken off what the samples hold after their passes.
+        Later steps begin with them, so they are taken off what the samples hold after their passes.
         """
-        self._first_growth_bytes = max(growth_bytes, 0)
+        growth_bytes = max(growth_bytes, 0)
+        self._growth_in_first_passes = max(growth_bytes - optimizer_state_bytes, 0)
         for kind in self._kinds.values():
             for index, sample in enumerate(kind.samples):
                 outside = np.array(sample.outside)
                 after = outside[sample.planned_moments :]
-                after -= np.clip(after, 0, self._first_growth_bytes)
+                after -= np.clip(after, 0, growth_bytes)
                 kind.samples[index] = _with_outside(sample, outside)
 
     def learn(self, measured: Microbatch, is_first_step: bool) -> bool:
@@ -157,9 +159,9 @@ class Kinds:
             self._add_sample(kind, measured)
             return True
 
-        # What only the sample held is a surplus too.
+        # What only the sample held is a surplus too, unless later steps begin with it.
         if is_provisional:
-            less -= self._first_growth_bytes
+            less -= self._growth_in_first_passes
         self._add_surplus(kind, measured, less)
 
         pairs = list(zip(measured.calls, _resized(sample, size).calls, strict=True))

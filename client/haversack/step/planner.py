@@ -55,9 +55,11 @@ class StepPlanner:
     def max_carried_bytes(self) -> int:
         return self._kinds.max_carried_bytes
 
-    def step_begins(self, start_bytes: int, number: int) -> None:
+    def step_begins(self, start_bytes: int, number: int, optimizer_state_bytes: int) -> None:
+        """`optimizer_state_bytes` is what the optimizers were to allocate in the first step."""
         if number == 2 and self._start_bytes:
-            self._kinds.note_first_growth(start_bytes - self._start_bytes.pop())
+            growth_bytes = start_bytes - self._start_bytes.pop()
+            self._kinds.note_first_growth(growth_bytes, optimizer_state_bytes)
         self._start_bytes.append(start_bytes)
         # The first step has no optimizer state, but an earlier run's figure does.
         remembered_bytes = self._profile.resident_bytes if number == 1 else 0
