@@ -10,11 +10,12 @@ from tests.pytorch.metered import run
 pytestmark = pytest.mark.slow
 
 
-def limited(folder, job, share, backend="aot_eager"):
+def limited(folder, job, share, backend="aot_eager", is_long=False):
     """Its peaks as shares of the limit, and its warnings."""
     plain = run(folder, "uneven_jobs.py", job, backend)
     limit = int(share * max(plain.of("peak")))
-    planned = run(folder, "uneven_jobs.py", job, backend, flags=[f"--memory={limit}"])
+    flags = [f"--memory={limit}"]
+    planned = run(folder, "uneven_jobs.py", job, backend, flags=flags, is_long=is_long)
     assert planned.of("number") == pytest.approx(plain.of("number"), rel=1e-3)
     used = [peak / limit for peak in planned.of("peak")]
     return used, re.findall(r"HaversackWarning: (.*)", planned.log)
@@ -25,7 +26,6 @@ def limited(folder, job, share, backend="aot_eager"):
     [
         ("changes_its_input_and_result", 0.9, "aot_eager"),
         long("changes_its_input_and_result", 0.9, "inductor"),
-        long("retains_sometimes", 0.65, "inductor"),
         long("profiles_itself", 0.6, "aot_eager"),
         long("keeps_predictions", 0.7, "aot_eager"),
         ("varies_rows_and_length", 0.65, "aot_eager"),
@@ -36,6 +36,13 @@ def limited(folder, job, share, backend="aot_eager"):
 )
 def test_what_can_be_foreseen_keeps_to_the_limit_and_uses_it(tmp_path, job, share, backend):
     used, warnings = limited(tmp_path, job, share, backend)
+    assert warnings == []
+    assert 0.75 < max(used[-3:]) <= max(used) <= 1
+
+
+@pytest.mark.long
+def test_a_long_run_that_retains_its_graph_now_and_then_keeps_to_the_limit_and_uses_it(tmp_path):
+    used, warnings = limited(tmp_path, "retains_sometimes", 0.65, "inductor", is_long=True)
     assert warnings == []
     assert 0.75 < max(used[-3:]) <= max(used) <= 1
 
