@@ -26,8 +26,8 @@ class Offer(Generic[FormT]):
     """Estimated picoseconds, to compare only among one graph's offers.
 
     For a training graph, it is the time that the form and its plan add. For a graph without
-    gradients, it is the whole time. It is 0 where only the lowest peak is sought. A training
-    graph's whole time is `MemoryPolicy._default_work`.
+    gradients, it is the whole time. It is 0 in `Estimates` and in `pytorch.recording`, which rank
+    the forms by their peaks alone.
     """
 
 

@@ -21,8 +21,10 @@ The terms:
 
 call        one forward run of a compiled graph. It waits until its backward pass begins
 microbatch  a round of calls with their backward pass. Gradient accumulation has several in a step
-moment      one pass of a call, or the time between two passes. One call makes five: before it,
-            its forward pass, in between, its backward pass, and after it
+step        ends at an optimizer's step, when the parameters change, or after 256 microbatches.
+            Without an optimizer, each microbatch is a step
+moment      a call's forward or backward pass, or the time between two of those. One call makes
+            five: before it, its forward pass, in between, its backward pass, and after it
 plan        which tensors a graph saves. It recomputes or offloads the rest. A lean one saves little
 option      a plan with its memory and its cost in time. It is compiled, or only an estimate
 extent      a call's size as one number: the bytes of the tensors that have symbolic sizes

@@ -358,14 +358,14 @@ class Controller(Generic[GraphT]):
         else:
             tracker = Tracker(self._profile, meter=None)
             self._microbatch = RunningMicrobatch(tracker, Reading(0, 0), carried_bytes=0)
-        self._step.microbatches += 1
+        self._step.microbatches_begun += 1
         self.shortage.tracker = tracker
         return self._microbatch
 
     def _start_meter(self) -> Reading:
         """Also checks the peak of the code that has run since the previous microbatch."""
         step = self._step
-        is_new_step = step.microbatches == 0
+        is_new_step = step.microbatches_begun == 0
         self._device_limit.update(is_new_step)
         gap = self._meter.start(self.limit_bytes)
         self.tally.note_gap(gap.peak)
@@ -379,7 +379,10 @@ class Controller(Generic[GraphT]):
     def _end_microbatch_if_idle(self, has_stepped: Callable[[], bool]) -> None:
         if self.is_idle or len(self._calls) >= self._params.max_calls:
             self.end_microbatch()
-            if has_stepped() or self._step.microbatches >= self._params.max_microbatches_per_step:
+            if (
+                has_stepped()
+                or self._step.microbatches_begun >= self._params.max_microbatches_per_step
+            ):
                 self.step_ends()
 
     def end_microbatch(self) -> None:
@@ -434,8 +437,8 @@ class Controller(Generic[GraphT]):
     def step_ends(self) -> None:
         self.end_microbatch()
         step = self._step
-        self.tally.step_ends(has_microbatches=step.microbatches > 0)
-        if step.microbatches == 0:
+        self.tally.step_ends(has_microbatches=step.microbatches_begun > 0)
+        if step.microbatches_begun == 0:
             return
         report = report_of(step)
         self._planner.ranges.finished_steps = step.number

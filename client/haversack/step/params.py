@@ -130,6 +130,7 @@ class Params:
     # Bounds on the controller's own memory and time.
     max_calls: int = 4096
     max_microbatches_per_step: int = 256
+    """So many count as a step, so that a job whose updates are never seen still settles."""
     max_kinds: int = 32
     max_sizes_per_kind: int = 64
     max_ranges: int = 256

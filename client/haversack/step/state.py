@@ -34,8 +34,8 @@ class RunningMicrobatch:
 @dataclass
 class RunningStep:
     number: int = 1
-    microbatches: int = 0
-    """How many have begun."""
+    microbatches_begun: int = 0
+    """With those that have no backward pass, such as an evaluation's."""
     start_bytes: int = 0
     """The bytes in use when its first microbatch began."""
     reports: list[StepReport] = field(default_factory=list)
@@ -43,5 +43,5 @@ class RunningStep:
 
     def begin_next(self) -> None:
         self.number += 1
-        self.microbatches = 0
+        self.microbatches_begun = 0
         self.reports = []

@@ -46,7 +46,8 @@ class Tally:
         self._peak_batch: tuple[int, ...] = ()
         self._unplanned_bytes = 0
         self._max_unplanned_rise = 0
-        self._microbatches = 0
+        self._trained_microbatches = 0
+        """Of all steps together."""
         """Those that had a backward pass."""
         self._sum_of_shares = 0.0
         """Over those: the time that fitting added to each, as a share of its unplanned time."""
@@ -82,7 +83,7 @@ class Tally:
     def note_gap(self, peak_bytes: int) -> None:
         """Note a peak between microbatches, where code runs as it would without Haversack."""
         # The limit does not cover how the script makes its model.
-        if not (self._microbatches or self._steps):
+        if not (self._trained_microbatches or self._steps):
             return
         self._unplanned_bytes = max(self._unplanned_bytes, peak_bytes)
         if peak_bytes > self._peak_bytes:
@@ -153,7 +154,7 @@ class Tally:
                 extra += work // 3  # Its forward pass has run twice.
         self._sum_of_shares += extra / unplanned if unplanned else 0
         self._latest_work = unplanned or self._latest_work
-        self._microbatches += 1
+        self._trained_microbatches += 1
         self._has_backward = True
 
     def note_backward(self) -> None:
@@ -208,7 +209,7 @@ class Tally:
         return tuple(CurvePoint(limit_for(peak), time) for peak, time in self._points(rises))
 
     def _points(self, rises: Sequence[tuple[int, float]]) -> list[PeakAndTime]:
-        if not (self._steps and self._microbatches and self._peak_bytes):
+        if not (self._steps and self._trained_microbatches and self._peak_bytes):
             return []
         points = list(self._compiled_points)
         if not points:
@@ -221,7 +222,7 @@ class Tally:
 
     @property
     def _mean_share(self) -> float:
-        return self._sum_of_shares / self._microbatches
+        return self._sum_of_shares / self._trained_microbatches
 
     def _offload_share(self, offloaded_bytes: int) -> float:
         if not (offloaded_bytes and self._latest_work):
@@ -233,7 +234,7 @@ class Tally:
         steps = self._steps
         if self._has_backward and ending is Ending.FINISHED:
             steps += 1  # Without an optimizer, a step's end shows only when the next begins.
-        has_trained = steps > 0 and self._microbatches > 0
+        has_trained = steps > 0 and self._trained_microbatches > 0
         unplanned_bytes = None
         # What a step that ran out of memory would have needed is not known.
         if has_trained and ending is not Ending.OUT_OF_MEMORY:

@@ -43,6 +43,7 @@ class CheckedMemory:
     forward: CheckedHalf
     backward: CheckedHalf
     saved_bytes: int
+    """Only for reports. Limits use the cost model's `TrainingForm.saved_on_device_bytes`."""
     is_partial: bool
     """Whether the check has left out a branch, or the body of a loop."""
 

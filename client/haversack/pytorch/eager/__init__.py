@@ -39,6 +39,7 @@ Where to make a change:
     which tensor it drops first             `eviction._score`, which plans do not use
     what a drop or an offload does          `Activations.drop`, `Activations.offload`
     how a tensor comes back                 `replay.py`
+    what happens after that                 `Pass.came_back`, `Pass.replayed`
     what recomputing costs in a plan        `_GraphBuilder._add_operation` in `trace.py`
     when a plan is made or given up         `plan_cache.py`
 

@@ -271,7 +271,7 @@ class Activations(Holdings):
     def release_spares(self) -> None:
         """Let go of the held values that nothing needs."""
         for value in [each for each in self.held if not each.is_needed]:
-            self.release_if_unneeded(value)
+            self.stop_holding_if_unneeded(value)
 
     def forget_unneeded(self) -> None:
         """Leave each storage that no backward pass needs as PyTorch made it."""

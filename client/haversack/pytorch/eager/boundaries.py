@@ -49,7 +49,7 @@ class Owner(InterceptorOwner, Protocol):
         """A context whose allocations on the heap are no part of the job's."""
 
 
-class Passes:
+class PassBoundaries:
     """The passes of one job."""
 
     def __init__(

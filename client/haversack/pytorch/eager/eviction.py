@@ -59,11 +59,11 @@ class Evictor:
         self._staying: dict[Value, None] = {}
         """What cannot be dropped, or not without making too long a stretch."""
         self._held_when_reconsidered = 0
-        self._drops: Counter[Value] = Counter()
+        self._drops_since_reset: Counter[Value] = Counter()
         self._resets = 0
 
     def backward_begins(self) -> None:
-        self._drops.clear()
+        self._drops_since_reset.clear()
         self._resets = 0
         self.reconsider_all()
 
@@ -71,7 +71,7 @@ class Evictor:
         """The job is about to run out of memory, which is worse than a slow backward pass."""
         if self._resets < _MAX_RESETS:
             self._resets += 1
-            self._drops.clear()
+            self._drops_since_reset.clear()
         self.reconsider_all()
 
     def offer(self, value: Value) -> None:
@@ -132,15 +132,17 @@ class Evictor:
             self._push(score, value)
             return
         if not value.is_needed:
-            self._activations.release_if_unneeded(value)
+            self._activations.stop_holding_if_unneeded(value)
             return
-        may_drop = stretch.saved_bytes <= max_stretch_bytes and self._drops[value] < _MAX_DROPS
+        may_drop = (
+            stretch.saved_bytes <= max_stretch_bytes and self._drops_since_reset[value] < _MAX_DROPS
+        )
         recipe = self._activations.recipe_for(value) if may_drop else None
         if recipe is None:
             self._staying[value] = None
         else:
             self._activations.drop(value, recipe)
-            self._drops[value] += 1
+            self._drops_since_reset[value] += 1
 
     def offload(self, target_bytes: int) -> bool:
         """Send what could not be dropped to the host. Returns whether that has been enough."""

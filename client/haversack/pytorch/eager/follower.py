@@ -162,7 +162,7 @@ class PlanFollower:
             self._to_fetch.append(_Fetch(plan.offloaded[key], value))
             self._finish_copies_beyond(max(plan.in_flight_bytes, value.nbytes))
         elif key in plan.dropped and not value.is_needed:
-            activations.release_if_unneeded(value)
+            activations.stop_holding_if_unneeded(value)
         elif key in plan.dropped:
             recipe = activations.recipe_for(value)
             if recipe is not None:
@@ -178,7 +178,7 @@ class PlanFollower:
         self.finish_copies()
         self._to_fetch.sort(key=lambda fetch: -fetch.after_nodes)
         for fetch in self._to_fetch:
-            self._activations.release_if_unneeded(fetch.value)
+            self._activations.stop_holding_if_unneeded(fetch.value)
         self._fetch_due()
 
     def before_unpacking(self) -> None:

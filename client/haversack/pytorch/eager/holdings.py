@@ -103,7 +103,7 @@ class Holdings:
         value.saves.remove(save)
         if not value.saves:
             self.saved_bytes -= value.nbytes
-            self.release_if_unneeded(value)
+            self.stop_holding_if_unneeded(value)
 
     # What deferred tensors read.
 
@@ -119,7 +119,7 @@ class Holdings:
         value.readers.discard(reader)
         if not value.readers:
             value.snapshot = None
-        self.release_if_unneeded(value)
+        self.stop_holding_if_unneeded(value)
 
     # Holding and releasing.
 
@@ -165,7 +165,7 @@ class Holdings:
             del self.shared[value]
         return released
 
-    def release_if_unneeded(self, value: Value) -> None:
+    def stop_holding_if_unneeded(self, value: Value) -> None:
         """Let go of it, and of whatever was needed only to compute it again."""
         pending = [value]
         while pending:

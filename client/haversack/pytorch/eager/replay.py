@@ -46,9 +46,14 @@ class ReplayListener(Protocol):
     def give_back(self, device: torch.device, needed_bytes: int, tries: int) -> bool:
         """Free memory after an allocation has failed. Returns whether anything was freed."""
 
-    def came_back(self, value: Value, is_replayed: bool) -> None: ...
+    def came_back(self, value: Value, is_replayed: bool) -> None:
+        """A value is held again, after a fetch from the host or a replay.
 
-    def replayed(self, operation: Operation) -> None: ...
+        A replayed one need not have been dropped: it may be only the input of another replay.
+        """
+
+    def replayed(self, operation: Operation) -> None:
+        """An operation has run again."""
 
 
 def unpack(save: Save, activations: Activations, listener: ReplayListener) -> Tensor:
@@ -157,7 +162,7 @@ def _replay(operation: Operation, activations: Activations, listener: ReplayList
         activations.adopt(value, made[index])
         listener.came_back(value, is_replayed=True)
         for operand in activations.stop_waiting(value):
-            activations.release_if_unneeded(operand)
+            activations.stop_holding_if_unneeded(operand)
 
 
 def _inputs_with_room(

@@ -50,7 +50,7 @@ class Spares:
     def release_after(self, node: int) -> None:
         """The backward pass has reached this node, and so needs no spare that was made after it."""
         while self._held and self._held[-1][0] > node + 1:
-            self._activations.release_if_unneeded(self._held.pop()[1])
+            self._activations.stop_holding_if_unneeded(self._held.pop()[1])
 
     def cut_recipes(self, number: int) -> None:
         """Make a source of each value that the script holds. `number` is the next operation's."""

@@ -17,7 +17,8 @@ An **offer** is a form with the peak and the cost that the cost model promises f
 Where to make a change:
 
 the limit that a request stands for     `memory.MemoryPolicy.find`
-which of two forms is better            `haversack.offers.is_better`
+which of two unchecked forms is better  `haversack.offers.is_better`
+which checked plan wins                 `search.search`
 which forms are ranked                  `forms.Forms.offers`
 how many forms are checked              `max_forms` in `training` and in `forward_only`
 the margins, and the rounds of a form   the constants at the top of `training`

@@ -172,7 +172,7 @@ class TrainingForm:
         for form in self.forms.built:
             form.description = with_stages(form.description, host, host_bytes)
 
-    def saved_bytes(self, plan: Timeline) -> int:
+    def saved_on_device_bytes(self, plan: Timeline) -> int:
         """The bytes that the plan saves, besides its results and what it offloads."""
         graph = self.description.graph
         kept = np.setdiff1d(plan.saved, [*graph.outputs, *plan.offloaded]).astype(np.int64)

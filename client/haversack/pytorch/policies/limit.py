@@ -54,7 +54,7 @@ class CallLimit:
             return self.estimated_need(form, candidate.timeline)
         return max(
             checked.forward.peak_bytes + self.forward_offset,
-            form.saved_bytes(candidate.timeline) + logit_bytes + self.saved_offset,
+            form.saved_on_device_bytes(candidate.timeline) + logit_bytes + self.saved_offset,
             checked.backward.peak_bytes + logit_bytes,
         )
 
@@ -69,7 +69,10 @@ class CallLimit:
         saved = description.tensors_of(original.default_names)
         held = list({*saved, *original.results.tolist(), *description.tangents})
         held_bytes = int(description.graph.sizes[held].sum())
-        return max(held_bytes, original.saved_bytes(original.default_timeline) + self.saved_offset)
+        return max(
+            held_bytes,
+            original.saved_on_device_bytes(original.default_timeline) + self.saved_offset,
+        )
 
     def held(self, candidate: Candidate) -> CallMemory:
         """What a call holds: by the check if there is a complete one, else by the cost model."""
@@ -91,7 +94,7 @@ class CallLimit:
         first_backward = form.description.graph.forward_operations
         return CallMemory(
             forward=max(plan.live_bytes[:first_backward], default=0),
-            saved=form.saved_bytes(plan) + self._saved_logit_bytes(form),
+            saved=form.saved_on_device_bytes(plan) + self._saved_logit_bytes(form),
             backward=self._backward_bytes(form, max(plan.live_bytes[first_backward:], default=0)),
         )
 

@@ -47,7 +47,10 @@ class Trials(Protocol[FormT, PlanT]):
 
 
 def search(trials: Trials[FormT, PlanT], limit_bytes: int) -> CheckedPlan[PlanT]:
-    """The cheapest plan that fits, or else the lowest."""
+    """The cheapest fitting plan of the first form that has one. If none fits, the lowest plan.
+
+    Of two plans that cost the same, the one that was checked first wins.
+    """
     tried_forms: list[FormT] = []
     checked: list[CheckedPlan[PlanT]] = []
     usable_forms = 0

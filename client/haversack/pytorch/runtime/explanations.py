@@ -15,7 +15,7 @@ from torch import nn
 
 from haversack.jobs import MAX_TENSORS, OutOfMemory
 from haversack.pytorch.compat import dispatch, modules, patching
-from haversack.pytorch.eager.boundaries import Passes
+from haversack.pytorch.eager.boundaries import PassBoundaries
 from haversack.pytorch.naming import allocations, census, labels
 from haversack.pytorch.naming.model import Models
 from haversack.pytorch.runtime import failures
@@ -47,7 +47,7 @@ class ExplainedJob(Protocol):
 
 
 class Explanations:
-    def __init__(self, job: ExplainedJob, settings: Settings, passes: Passes) -> None:
+    def __init__(self, job: ExplainedJob, settings: Settings, passes: PassBoundaries) -> None:
         self._job = job
         self._settings = settings
         self._passes = passes

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 
 from haversack.planning import Planner
-from haversack.pytorch.eager.boundaries import Passes
+from haversack.pytorch.eager.boundaries import PassBoundaries
 from haversack.pytorch.eager.chunking import Chunking
 from haversack.pytorch.eager.deferred.seeds import Seeds
 from haversack.pytorch.eager.review import PassReview
@@ -96,7 +96,7 @@ class PassOwner:
         review = PassReview(planner, job.params, settings.effort, settings.record is not None)
         seeds = Seeds(True, settings.chunk_loss) if settings.chunk else None
         self.outlook = review.outlook
-        self.passes = Passes(self, review, settings.keep_checkpoints, seeds)
+        self.passes = PassBoundaries(self, review, settings.keep_checkpoints, seeds)
         self.explanations = Explanations(job, settings, self.passes)
 
     @property
