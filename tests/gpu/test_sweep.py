@@ -46,6 +46,7 @@ def test_no_job_runs_out_of_memory_once_its_first_step_has_fitted(number, tmp_pa
     job, env = [JOB, *as_flags(options)], None if expands else NO_EXPANDING
     highest = 0.97 * run(tmp_path, AMPLE_MIB, *job, flags=()).checked().peak
     lowest = min(1.04 * lowest_need(tmp_path, job, env), 0.9 * highest)
+    used_shares = []
     for place in range(DEVICES):
         offered = (highest - (highest - lowest) * place / (DEVICES - 1)) // MIB
         triton = os.environ.get("SWEEP_TRITON") and number % 12 in (1, 3, 5) and place == 2
@@ -54,8 +55,8 @@ def test_no_job_runs_out_of_memory_once_its_first_step_has_fitted(number, tmp_pa
         print(f"\n{number} {options} {expands=} {triton=} {offered=} {peaks} {planned.warnings}")
         planned.checked()
         # Under "auto", the lowest plans may take the reserve, and the log then says so.
-        assert planned.peak <= 1.01 * planned.settled["limit"] or RESERVE in planned.log
+        assert planned.peak <= 1.01 * planned.limit or RESERVE in planned.log
         if not (planned.warnings or options["vary"] or "steps, recomputes 0%" in planned.log):
-            share = planned.of("allocated")[-1] / planned.settled["limit"]
-            print(f"used {share:.3f}")
-            assert share >= (0.88 if expands else 0.8)
+            used_shares.append(planned.of("allocated")[-1] / planned.limit)
+    print(f"used {[round(share, 3) for share in used_shares]}")
+    assert min(used_shares, default=1) >= (0.88 if expands else 0.8)
