@@ -49,11 +49,6 @@ class Run:
         return dict(zip(("peak", "limit", "planned"), map(parse_size, line.groups()), strict=True))
 
     @property
-    def limit(self):
-        """From its summary, which a job that has not settled has too."""
-        return parse_size(re.search(r"finished .*?: peak .*? of (.*?B)", self.log)[1])
-
-    @property
     def offloaded(self):
         """What its settled step keeps on the host."""
         found = re.search(r"settled: .* offloads (.*?) to the host", self.log)

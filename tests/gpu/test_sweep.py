@@ -54,9 +54,10 @@ def test_no_job_runs_out_of_memory_once_its_first_step_has_fitted(number, tmp_pa
         peaks = [size // MIB for size in planned.of("allocated")]
         print(f"\n{number} {options} {expands=} {triton=} {offered=} {peaks} {planned.warnings}")
         planned.checked()
+        limit = (offered - min(1024, offered / 8)) * MIB  # The reserve is as in docs/cuda.md.
         # Under "auto", the lowest plans may take the reserve, and the log then says so.
-        assert planned.peak <= 1.01 * planned.limit or RESERVE in planned.log
+        assert planned.peak <= 1.01 * limit or RESERVE in planned.log
         if not (planned.warnings or options["vary"] or "steps, recomputes 0%" in planned.log):
-            used_shares.append(planned.of("allocated")[-1] / planned.limit)
+            used_shares.append(planned.of("allocated")[-1] / limit)
     print(f"used {[round(share, 3) for share in used_shares]}")
     assert min(used_shares, default=1) >= (0.88 if expands else 0.8)
