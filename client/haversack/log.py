@@ -1,6 +1,6 @@
 """The lines that tell a user what Haversack does with a job.
 
-The client logs only through this module, which adds the rank and works without handlers. The logger
+Write such a line with `log`, which adds the rank and works without handlers. The logger
 `haversack` sets its own level, so the root logger's level has no effect on it.
 """
 

@@ -47,8 +47,7 @@ class Tally:
         self._unplanned_bytes = 0
         self._max_unplanned_rise = 0
         self._trained_microbatches = 0
-        """Of all steps together."""
-        """Those that had a backward pass."""
+        """Those that had a backward pass, of all steps together."""
         self._sum_of_shares = 0.0
         """Over those: the time that fitting added to each, as a share of its unplanned time."""
         self._latest_work = 0
