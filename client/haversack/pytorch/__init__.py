@@ -16,6 +16,7 @@ corrected and planned again. The final plan is then applied to the graph.
     offload/      saved tensors on the host
     analysis/     a graph as an immutable description. It changes nothing
     report        what happened to one graph, and its log line
+    instances     all objects of a type, found through the garbage collector
     compat/       every private torch name
 """
 

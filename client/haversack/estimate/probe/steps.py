@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import optimizer as optimizers
 
 from haversack.pytorch.compat import autograd_state, tensor_info
-from haversack.pytorch.naming.model import instances_of
+from haversack.pytorch.instances import instances_of
 
 
 class Steps:

@@ -213,6 +213,7 @@ def _about_moved(entries: Iterable[Patch | Frame]) -> str:
     return f"torch {torch.__version__} no longer has {names}"
 
 
+@functools.cache
 def _mentions(module: str, *words: str) -> bool:
     """Whether the module's source matches each of these regular expressions."""
     try:

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from haversack.pytorch.compat import saved_tensors, storages, tensor_info
+from haversack.pytorch.instances import instances_of
 from haversack.pytorch.naming.labels import Sighting, label_by_node
-from haversack.pytorch.naming.model import Models, instances_of
+from haversack.pytorch.naming.model import Models
 from haversack.tensors import NamedTensor, largest
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,6 +14,7 @@ from torch.optim import Optimizer
 from haversack.pytorch.compat import dispatch, modules, nodes, storages, tensor_info
 from haversack.pytorch.eager.recorder import ZERO_3_MARK
 from haversack.pytorch.eager.values import Label
+from haversack.pytorch.instances import instances_of
 from haversack.step.findings import Model
 from haversack.step.interfaces import Inventory
 from haversack.tensors import GRADIENT, OPTIMIZER_STATE, WEIGHT, NamedTensor, largest
@@ -138,11 +138,6 @@ class Models:
         }
         heads = (end_widths & (wide - inner)) | (vocabularies & wide)
         return frozenset(heads), frozenset(inner - heads)
-
-
-def instances_of(*kinds: type) -> list[Any]:
-    """All that exist. It goes by their types, since `isinstance` would wake lazy proxies."""
-    return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
 
 
 def names_of(

@@ -6,12 +6,11 @@ cache, and a small gradient that lands in one pins all of it.
 
 from __future__ import annotations
 
-import gc
-
 import torch
 from torch import Tensor, nn
 
 from haversack.pytorch.compat import patches, storages, tensor_info
+from haversack.pytorch.instances import instances_of
 
 
 def compact_gradients(device: torch.device) -> bool:
@@ -19,9 +18,7 @@ def compact_gradients(device: torch.device) -> bool:
     # A captured graph may have a gradient's address.
     if any(each["segment_pool_id"] != (0, 0) for each in torch.cuda.memory_snapshot()):
         return False
-    # `isinstance` would wake lazy proxies.
-    parameters = (each for each in gc.get_objects() if issubclass(type(each), nn.Parameter))
-    gradients = [each.grad for each in parameters if each.grad is not None]
+    gradients = [each.grad for each in instances_of(nn.Parameter) if each.grad is not None]
     movable = [each for each in gradients if each.device == device and _is_alone(each)]
     torch.cuda.synchronize(device)
     torch.cuda.empty_cache()

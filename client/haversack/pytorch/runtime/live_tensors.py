@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from haversack.pytorch.compat import nodes, saved_tensors, storages, tensor_info
+from haversack.pytorch.instances import instances_of
 from haversack.step.interfaces import Inventory, WeightShapes
 
 
@@ -36,9 +36,8 @@ class LiveTensors:
             device: Only memory on this device counts.
             with_saved: Whether to walk autograd's graphs too, and count what they have saved.
         """
-        kinds = Tensor, Optimizer, DistributedDataParallel
-        # Not isinstance, which would wake lazy modules and other proxies.
-        found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+        # Asking for DDP itself would take twice as long, because it has an abstract base class.
+        found = instances_of(Tensor, Optimizer, nn.Module)
         tensors = [each for each in found if _is_real_tensor(each)]
         optimizers = [each for each in found if isinstance(each, Optimizer)]
         wrappers = [each for each in found if isinstance(each, DistributedDataParallel)]

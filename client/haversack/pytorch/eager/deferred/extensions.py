@@ -6,6 +6,8 @@ calling frame's variables are made whole, and so are the latest tensors, which m
 
 The hook slows Python down. It is on only in the first pass that defers a width, from the seed to
 the backward pass. If it has to act, that width is never deferred again.
+
+A thread has one such hook. A profiler that has it keeps it, and calls are then not seen.
 """
 
 from __future__ import annotations

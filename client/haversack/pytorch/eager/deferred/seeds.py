@@ -14,7 +14,6 @@ is deferred, and later passes defer that head from its matmul on.
 
 from __future__ import annotations
 
-import gc
 import math
 import weakref
 from dataclasses import dataclass, replace
@@ -32,6 +31,7 @@ from haversack.pytorch.eager.deferred.room import (
     room_beside_matmuls,
 )
 from haversack.pytorch.eager.passes import Pass
+from haversack.pytorch.instances import instances_of
 from haversack.pytorch.rewrites.rowwise.rewrite import CHUNK_COUNTS, MIN_CHUNK_ROWS
 from haversack.pytorch.rewrites.rowwise.search import MIN_WIDENING
 
@@ -307,8 +307,7 @@ def _inner_lacks_room(matmul: Matmul, running: Pass) -> bool:
 
 def _inner_widths_of_layers() -> set[int]:
     """An MLP's width is the first axis of one layer's weight, and the second of another's."""
-    # Not isinstance, which would wake lazy proxies.
-    layers = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
+    layers = instances_of(nn.Module)
     shapes = [shape for shape in map(_weight_shape, layers) if len(shape) == 2]
     return {shape[0] for shape in shapes} & {shape[1] for shape in shapes}
 
