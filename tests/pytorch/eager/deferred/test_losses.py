@@ -63,6 +63,7 @@ def peaks(model, inputs, memory, count=3, **settings):
     return max(report.measured_bytes for report in reports), reports[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::haversack.HaversackWarning")
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in NEED_WHOLE])
 def test_every_step_fits_in_less_than_its_logits_alone(name):
