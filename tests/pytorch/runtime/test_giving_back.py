@@ -4,6 +4,7 @@ import gc
 import logging
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("error::haversack.HaversackWarning")
 ROWS, WIDTH, LAYERS = 4096, 32, 6
 SAVED_BYTES = LAYERS * ROWS * 10 * WIDTH * 4
 LINE = "needed more memory than was planned"
+ROUNDING = np.random.default_rng(0)
 
 
 class Block(nn.Module):
@@ -200,6 +202,43 @@ def test_a_graph_whose_large_input_is_overwritten_gets_its_checkpoints_back():
             optimizer.zero_grad()
             peaks.append(registration.step.measured_bytes)
     assert peaks[2] < peaks[0] - SAVED_BYTES // 2
+
+
+@torch.library.custom_op(
+    "haversack_test::unordered_sum", mutates_args=(), tags=[torch.Tag.pointwise]
+)
+def unordered_sum(x: torch.Tensor) -> torch.Tensor:
+    """Its last bits vary from run to run, like those of a GPU's `index_add`."""
+    return x * torch.from_numpy(1 + 2e-7 * ROUNDING.random(x.shape)).float()
+
+
+unordered_sum.register_fake(torch.empty_like)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*exceeded its limit")
+def test_the_gradient_goes_to_the_experts_that_the_loss_came_from(limit):
+    model, experts = Job("none").model, torch.ones(8, requires_grad=True)
+    for block in model:
+        block.is_checkpointed = False
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def loss_and_choices(x):
+        hidden = model(x)
+        tied_scores = unordered_sum(hidden.detach()[:, :1].expand(-1, 8))
+        chosen = tied_scores.argmax(-1)
+        return hidden.square().mean() + experts[chosen].sum(), chosen
+
+    optimizer = torch.optim.SGD([*model.parameters(), experts], 0.0)
+    with haversack.register(memory=limit, chunk=False, effort=10**7):
+        for step in range(6):
+            loss, chosen = loss_and_choices(torch.randn(ROWS, WIDTH))
+            if step == 4:
+                passing(None, loss)
+            loss.backward()
+            assert experts.grad.tolist() == chosen.bincount(minlength=8).tolist()
+            optimizer.step()
+            optimizer.zero_grad()
 
 
 def test_a_graph_that_cannot_run_again_keeps_its_checkpoints():

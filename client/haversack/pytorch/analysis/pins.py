@@ -14,11 +14,19 @@ An operation is pinned if it
 - draws random numbers (`is_random`),
 - is a custom kernel that does not say what it does (`is_undeclared`),
 - makes indices or a mask from floats (`makes_discrete_choice`),
-- has an ordered effect, such as printing (`may_differ`), or
+- has an ordered effect, such as printing (`_has_ordered_effect`), or
 - reads an input that the graph overwrites, such as a running average (`overwritten_storages`).
 
 Nothing inside `torch.utils.checkpoint` is pinned: the user has asked for it to be recomputed, and
 PyTorch restores the generator.
+
+To pin another kind of operation:
+
+- In a graph, add a rule to `may_differ`. `unrepeatable` asks that, and so does the undoing of the
+  script's checkpoints.
+- A whole graph can also be called twice, which repeats what is pinned. `reruns.py` says when.
+- Uncompiled code asks `makes_discrete_choice` and `is_undeclared` too, so a change to those two
+  applies there as well.
 """
 
 from __future__ import annotations
@@ -119,6 +127,15 @@ def may_differ(node: fx.Node) -> bool:
     if is_random(node) or is_undeclared(call) or makes_discrete_choice(call):
         return True
     return _has_ordered_effect(node) or any(map(may_differ, _inner_nodes(node)))
+
+
+def has_discrete_choice(node: fx.Node) -> bool:
+    """Whether the node makes a discrete choice, itself or in a subgraph that it runs."""
+    if node.target is getitem or is_view(node):
+        return False
+    if makes_discrete_choice(OperatorCall.at(node)):
+        return True
+    return any(map(has_discrete_choice, _inner_nodes(node)))
 
 
 def _has_ordered_effect(node: fx.Node) -> bool:

@@ -1,12 +1,17 @@
 """Whether a whole graph may be called a second time, in place of what its first call has saved.
 
 When memory runs short, a job can drop all that a call has saved, and call the graph again just
-before its backward pass. That is right only if the graph has no side effects, and draws the same
-random numbers once the generator is put back.
+before its backward pass. That is right only if the graph
+
+- has no side effects,
+- draws the same random numbers once the generator is put back, and
+- makes no discrete choice that both its results and its gradients follow from. A second call may
+  round differently, and the gradients would then go to another expert than the loss came from.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from itertools import pairwise
 from operator import getitem
 from typing import NamedTuple
@@ -35,6 +40,8 @@ def analyze(graph: fx.Graph, for_inductor: bool) -> Reruns:
     calls = [n for n in graph.nodes if n.op == "call_function" and n.target is not getitem]
     if nodes.overwritten_afterwards(graph) or any(map(pins.has_side_effect, calls)):
         return Reruns()
+    if _has_choice_in_both_passes(graph, calls):
+        return Reruns()
     random = [node for node in calls if pins.is_random(node)]
     from_seeds = [node for node in random if for_inductor and draws.will_use_seed(node)]
     from_generator = [node for node in random if node not in from_seeds]
@@ -48,6 +55,27 @@ def analyze(graph: fx.Graph, for_inductor: bool) -> Reruns:
         has_draws=bool(random),
         has_draws_in_kernels=any(map(_is_on_gpu, from_seeds)),
     )
+
+
+def _has_choice_in_both_passes(graph: fx.Graph, calls: list[fx.Node]) -> bool:
+    """A choice inside a checkpoint does not count: the script itself has it made twice."""
+    choices = [n for n in calls if pins.has_discrete_choice(n) and not pins.must_recompute(n)]
+    if not choices:
+        return False
+    gradients = set(nodes.gradients_of_inputs(graph).values())
+    results = set(graph.output_node().all_input_nodes) - gradients
+    in_both_passes = _with_ancestors(results) & _with_ancestors(gradients)
+    return not in_both_passes.isdisjoint(choices)
+
+
+def _with_ancestors(starts: Iterable[fx.Node]) -> set[fx.Node]:
+    found = set(starts)
+    pending = list(found)
+    while pending:
+        new = set(pending.pop().all_input_nodes) - found
+        found |= new
+        pending += new
+    return found
 
 
 def _draw_in_fixed_order(from_seeds: list[fx.Node], from_generator: list[fx.Node]) -> bool:
