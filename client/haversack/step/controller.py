@@ -300,6 +300,11 @@ class Controller(Generic[GraphT]):
         if not self._calls:
             microbatch.tracker.pass_ends()
 
+    def update_summary(self, summary: PassSummary) -> None:
+        """A pass that has ended has replayed more, for a further `backward()`."""
+        if self._microbatch is not None and self._microbatch.uncompiled is not None:
+            self._microbatch.uncompiled = summary
+
     # Warnings and errors.
 
     def note_batch(self, shape: tuple[int, ...]) -> None:

@@ -42,6 +42,9 @@ class Owner(InterceptorOwner, Protocol):
 
     def pass_ends(self, summary: PassSummary) -> None: ...
 
+    def update_summary(self, summary: PassSummary) -> None:
+        """The latest pass has replayed more since its end."""
+
     def holds_memory(self) -> bool:
         """Whether anything besides uncompiled activations could be given back."""
 
@@ -75,6 +78,8 @@ class PassBoundaries:
         """Set while the open pass is not recorded."""
         self._module_input_bytes: int | None = None
         """The bytes of the first arguments of the open pass's modules. None if not counted."""
+        self._summary: PassSummary | None = None
+        """Set from the end of a recorded pass until the next pass begins."""
         self._undo_at_end = ExitStack()
         self.peak: SeenPeak | None = None
         """The peak of the latest guarded pass that went over its target."""
@@ -118,6 +123,7 @@ class PassBoundaries:
         if self._state.has_stopped:
             return
         self._start = start
+        self._summary = None
         has_older_graphs = self._has_older_graphs(start.target_bytes)
         if has_older_graphs or self._checkpoints.are_undone:
             can_skip_recording = False
@@ -153,6 +159,7 @@ class PassBoundaries:
         """Until the next pass, defer what is too wide in code that takes no gradient."""
         if self.is_open or self._state.has_stopped:
             return
+        self._summary = None
         with dispatch.WithoutModes(), self._activations:
             self._new_pass(start, self._has_older_graphs(start.target_bytes)).close()
         self.interceptor.turn_on()
@@ -186,6 +193,17 @@ class PassBoundaries:
         if not self._state.has_stopped:
             self.interceptor.turn_on()
 
+    def backward_ends(self, keeps_graph: bool) -> None:
+        """The first `backward()` that frees its graph ends the pass.
+
+        Another loss of that pass may have its own `backward()` later, whose replays count too.
+        """
+        ended = self._state.running
+        if self._summary is not None and ended is not None:
+            self._owner.update_summary(self._review.with_costs(self._summary, ended))
+        if not keeps_graph:
+            self.end()
+
     def end(self) -> None:
         """End the open pass, and stop recording if no graph depends on that any more."""
         start = self._start
@@ -211,6 +229,7 @@ class PassBoundaries:
         with dispatch.WithoutModes(), self._owner.planning():
             summary = self._review.after(ended, has_older_graphs, module_input_bytes, needs_offload)
         ended.end_trace()
+        self._summary = summary
         self._owner.pass_ends(summary)
 
     def _forget_open_pass(self) -> None:

@@ -105,7 +105,6 @@ class Pass:
         self.coming_bytes = 0
         """What later steps will hold and this one does not, such as the optimizer's state."""
         self.flops = 0
-        self.recomputed_flops = 0
 
     def follow(self, plan: Plan, is_partly_recorded: bool) -> None:
         """Follow a plan from the first operator on."""
@@ -330,5 +329,5 @@ class Pass:
             self.trace.count(value)
 
     def replayed(self, operation: Operation) -> None:
-        self.recomputed_flops += operation.footprint.flops
+        self.unplanned.replayed_flops += operation.footprint.flops
         self.unplanned.replayed_cost += operation.footprint.cost

@@ -170,7 +170,6 @@ class PassReview:
             planned_bytes,
             stays,
             ended.flops,
-            ended.recomputed_flops + max(ended.chunking.repeated_flops, 0),
             has_backward=ended.backward_passes > 0,
             is_planned=plan is not None,
             was_surprised=was_surprised,
@@ -179,7 +178,12 @@ class PassReview:
             loss_chunks=ended.chunking.loss_chunks,
             layer_chunks=ended.chunking.layer_chunks,
         )
-        return self._comparison.add_to(summary, ended.unplanned, plan or ended.abandoned_plan)
+        return self.with_costs(summary, ended)
+
+    def with_costs(self, summary: PassSummary, ended: Pass) -> PassSummary:
+        """The pass's summary, with what it has recomputed and spared up to now."""
+        plan = ended.abandoned_plan if ended.follower is None else ended.follower.plan
+        return self._comparison.add_to(summary, ended.unplanned, plan)
 
     def _learn_from(
         self, ended: Pass, rise_bytes: int, has_older_graphs: bool, module_input_bytes: int

@@ -51,6 +51,7 @@ class Unplanned:
         self.backward_cost = 0
         self.undone_cost = 0
         self.replayed_cost = 0
+        self.replayed_flops = 0
 
     @property
     def spared_bytes(self) -> int:
@@ -58,9 +59,13 @@ class Unplanned:
         return self._highest_unplanned_bytes - self._highest_bytes
 
     @property
+    def chunking_flops(self) -> int:
+        """Those of the matmuls that chunks have repeated."""
+        return max(self._chunking.repeated_flops, 0)
+
+    @property
     def chunking_cost(self) -> int:
-        """The cost of the matmuls that chunks have repeated."""
-        flops = max(self._chunking.repeated_flops, 0)
+        flops = self.chunking_flops
         itemsize = self._chunking.itemsize
         return Prices.on(self._device).of_flops(flops, itemsize, False) if flops else 0
 
@@ -157,6 +162,7 @@ class Comparison:
             knows_peak = ran_as_written or not summary.is_planned
         return replace(
             summary,
+            recomputed_flops=seen.replayed_flops + seen.chunking_flops,
             spared_bytes=seen.spared_bytes if knows_peak else None,
             unplanned_cost=max(both_passes - seen.chunking_cost, 0) + undone_cost,
             extra_cost=seen.replayed_cost + seen.chunking_cost - undone_cost,

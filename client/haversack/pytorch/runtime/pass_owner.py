@@ -133,6 +133,9 @@ class PassOwner:
         for device, other in self._other_devices.items():
             self.controller.check_other_device(str(device), other.take_peak(), other.limit_bytes)
 
+    def update_summary(self, summary: PassSummary) -> None:
+        self.controller.update_summary(summary)
+
     def planning(self) -> AbstractContextManager[None]:
         return self._job.meter.planning()
 

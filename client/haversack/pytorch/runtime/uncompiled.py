@@ -169,8 +169,7 @@ class UncompiledCode:
         with self._state.forgiving():
             self._owner.has_new_gradients = True
             self._state.interceptor.backward.end()
-            if not call.keeps_graph:
-                self._passes.end()
+            self._passes.backward_ends(call.keeps_graph)
         self.await_next_pass()
 
     def await_next_pass(self) -> None:
