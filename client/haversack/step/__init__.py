@@ -38,7 +38,7 @@ controller     takes the job's events, and passes them to the parts below. Start
 state          the step and the microbatch that are running
 phases         how far the controller has come with the job
 interfaces     the meter, the compiler, the store and the host
-params         the limit, and every threshold
+params         the limit, and the main thresholds
 limit          parses the user's `memory` and `offload`
 profile        what is known of the job's graphs and microbatches
 remembered     takes over an earlier run's profile

@@ -21,7 +21,7 @@ class StepReport:
     planned_bytes: int
     measured_bytes: int
     resident_bytes: int
-    """Held when the step starts: weights, optimizer state and the like."""
+    """The most held at the start of a recent step: weights, optimizer state and the like."""
     recomputed_share: float
     """The share of the forward flops that is run again."""
     settled: bool

@@ -36,9 +36,9 @@ class Totals(msgspec.Struct, frozen=True, gc=False):
     @classmethod
     def sum(cls, parts: "list[Totals]") -> "Totals":
         return cls(
-            min(sum(part.out_of_memory_errors for part in parts), MAX_FIGURE),
-            min(sum(part.elapsed_ms for part in parts), MAX_FIGURE),
-            min(sum(part.fitting_ms for part in parts), MAX_FIGURE),
+            out_of_memory_errors=min(sum(part.out_of_memory_errors for part in parts), MAX_FIGURE),
+            elapsed_ms=min(sum(part.elapsed_ms for part in parts), MAX_FIGURE),
+            fitting_ms=min(sum(part.fitting_ms for part in parts), MAX_FIGURE),
         )
 
 

@@ -244,9 +244,9 @@ def _record_of(
     before = Totals() if previous is None else previous.totals
     # They become counters, which must never fall.
     totals = Totals(
-        max(before.out_of_memory_errors, errors),
-        max(before.elapsed_ms, min(round(1000 * figures.elapsed_seconds), MAX_FIGURE)),
-        max(before.fitting_ms, min(round(1000 * figures.fitting_seconds), MAX_FIGURE)),
+        out_of_memory_errors=max(before.out_of_memory_errors, errors),
+        elapsed_ms=max(before.elapsed_ms, min(round(1000 * figures.elapsed_seconds), MAX_FIGURE)),
+        fitting_ms=max(before.fitting_ms, min(round(1000 * figures.fitting_seconds), MAX_FIGURE)),
     )
     out_of_memory_at = 0.0 if previous is None else previous.out_of_memory_at
     if totals.out_of_memory_errors > before.out_of_memory_errors:
