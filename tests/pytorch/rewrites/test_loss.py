@@ -242,3 +242,23 @@ def test_returned_logits_under_compiled_autograd():
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
         found, _ = chunked(model, batch())
     assert_close(found, step(model, model, batch()))
+
+
+@pytest.mark.slow
+def test_a_top_k_filter_keeps_the_same_logits_in_both_loops():
+    def filtered(x, weight, shift):
+        logits = (x @ weight) * 0.7 + shift[:, None]
+        kept = logits >= logits.detach().topk(4).values[:, -1:]
+        return torch.where(kept, logits.float(), 0).sum(1), kept.sum(1)
+
+    torch.manual_seed(0)
+    trained = {"dtype": torch.bfloat16, "requires_grad": True}
+    x, weight = torch.randn(2048, 32, **trained), torch.randn(32, 4096, **trained)
+    shift = torch.zeros(2048, **trained)
+    with haversack.register(peak="8MiB") as registration:
+        losses, kept_counts = torch.compile(filtered)(x, weight, shift)
+        losses.sum().backward()
+    [plan] = registration.plans
+    assert plan.loss_chunks == 4
+    assert plan.recomputed_share > 0.5
+    assert shift.grad.tolist() == kept_counts.tolist()
