@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import haversack
 from haversack.pytorch.runtime.first_calls import FirstCall
+from tests.pytorch.analysis.test_reruns import OWN, own_mask
 
 pytestmark = pytest.mark.filterwarnings("error::haversack.HaversackWarning")
 ROWS, WIDTH, LAYERS = 4096, 32, 6
@@ -239,6 +240,25 @@ def test_the_gradient_goes_to_the_experts_that_the_loss_came_from(limit):
             assert experts.grad.tolist() == chosen.bincount(minlength=8).tolist()
             optimizer.step()
             optimizer.zero_grad()
+
+
+class OwnDropout(nn.Module):
+    def forward(self, x):
+        return x * own_mask(x.detach(), 0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*exceeded its limit")
+def test_a_mask_from_an_operators_own_generator_is_drawn_once(limit):
+    def gradients(memory):
+        job = Job("model")
+        OWN.manual_seed(0)
+        for block in job.model:
+            block.is_checkpointed = False
+            block.inner[-1] = OwnDropout()
+        return job.train(lasting, [4], memory, steps=5).gradients
+
+    torch.testing.assert_close(gradients(int(1.1 * limit)), gradients(None), rtol=1e-4, atol=1e-7)
 
 
 def test_a_graph_that_cannot_run_again_keeps_its_checkpoints():

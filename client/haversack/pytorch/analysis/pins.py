@@ -22,9 +22,8 @@ PyTorch restores the generator.
 
 To pin another kind of operation:
 
-- In a graph, add a rule to `may_differ`. `unrepeatable` asks that, and so does the undoing of the
-  script's checkpoints.
-- A whole graph can also be called twice, which repeats what is pinned. `reruns.py` says when.
+- In a graph, add a rule to `may_differ`. No plan then recomputes the operation, and `reruns.py`
+  never lets its graph be called a second time.
 - Uncompiled code asks `makes_discrete_choice` and `is_undeclared` too, so a change to those two
   applies there as well.
 """
@@ -97,6 +96,15 @@ def is_random(node: fx.Node) -> bool:
         is_evaluating = any(call.arguments.get(name) is False for name in ("train", "training"))
         return not (has_no_dropout or is_evaluating)
     return any(is_random(inner) for inner in _inner_nodes(node))
+
+
+def may_use_own_generator(node: fx.Node) -> bool:
+    """Whether it may draw from elsewhere than PyTorch's default generator, as from NumPy's."""
+    if not is_random(node):
+        return False
+    if not OperatorCall.at(node).is_from_torch or node.kwargs.get("generator") is not None:
+        return True
+    return any(map(may_use_own_generator, _inner_nodes(node)))
 
 
 def writes_input(node: fx.Node) -> bool:

@@ -4,9 +4,11 @@ When memory runs short, a job can drop all that a call has saved, and call the g
 before its backward pass. That is right only if the graph
 
 - has no side effects,
-- draws the same random numbers once the generator is put back, and
+- draws the same random numbers once the default generator is put back, and
 - makes no discrete choice that both its results and its gradients follow from. A second call may
   round differently, and the gradients would then go to another expert than the loss came from.
+
+Any other operation that `pins.may_differ` rules a second call out.
 """
 
 from __future__ import annotations
@@ -40,9 +42,13 @@ def analyze(graph: fx.Graph, for_inductor: bool) -> Reruns:
     calls = [n for n in graph.nodes if n.op == "call_function" and n.target is not getitem]
     if nodes.overwritten_afterwards(graph) or any(map(pins.has_side_effect, calls)):
         return Reruns()
-    if _has_choice_in_both_passes(graph, calls):
+    pinned = [node for node in calls if pins.may_differ(node)]
+    random = [node for node in pinned if pins.is_random(node)]
+    choices = [node for node in pinned if pins.has_discrete_choice(node)]
+    if not {*random, *choices}.issuperset(pinned):
         return Reruns()
-    random = [node for node in calls if pins.is_random(node)]
+    if any(map(pins.may_use_own_generator, random)) or _is_any_in_both_passes(choices, graph):
+        return Reruns()
     from_seeds = [node for node in random if for_inductor and draws.will_use_seed(node)]
     from_generator = [node for node in random if node not in from_seeds]
     # On a GPU, PyTorch gives a checkpoint's random operator a generator that cannot be put back.
@@ -57,9 +63,9 @@ def analyze(graph: fx.Graph, for_inductor: bool) -> Reruns:
     )
 
 
-def _has_choice_in_both_passes(graph: fx.Graph, calls: list[fx.Node]) -> bool:
+def _is_any_in_both_passes(choices: list[fx.Node], graph: fx.Graph) -> bool:
     """A choice inside a checkpoint does not count: the script itself has it made twice."""
-    choices = [n for n in calls if pins.has_discrete_choice(n) and not pins.must_recompute(n)]
+    choices = [node for node in choices if not pins.must_recompute(node)]
     if not choices:
         return False
     gradients = set(nodes.gradients_of_inputs(graph).values())

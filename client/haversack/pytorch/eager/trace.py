@@ -92,7 +92,6 @@ class Trace:
         self._searches: list[tuple[Value, int, int]] = []
         """Each saved value, with the position and the depth of a `FoundSave`."""
         self._overwritten: set[Value] = set()
-        """The values whose storage has got other contents, so that they cannot be saved."""
         """The values that were overwritten in the forward pass, and so cannot be saved."""
         self._traced_bytes = 0
         """The size of the traced values that are on the device now."""
