@@ -196,7 +196,7 @@ class Argument(NamedTuple):
 
 
 def arguments_of(operator: Any) -> list[Argument]:
-    return [
+    arguments = [
         Argument(
             position,
             each.name,
@@ -205,6 +205,11 @@ def arguments_of(operator: Any) -> list[Argument]:
         )
         for position, each in enumerate(operator._schema.arguments)
     ]
+    # A collective such as `c10d::allreduce_` writes its first argument, but its schema omits that.
+    name = operator._schema.name
+    if name.startswith("c10d::") and name.endswith("_"):
+        arguments[0] = arguments[0]._replace(is_written=True)
+    return arguments
 
 
 def takes_keyword(operator: Any, name: str) -> bool:

@@ -6,6 +6,7 @@ The fake inputs' versions do not tell: operators on lists leave them as they are
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -72,9 +73,16 @@ def _written_by(node: fx.Node) -> Any:
         return node.kwargs
     # As in `add_`, but not in `__add__`, nor in Python's own `and_`.
     has_underscore = name.endswith("_") and not (name.endswith("__") or hasattr(operator, name))
-    if has_underscore or name.strip("_") in _IN_PLACE or node.kwargs.get("inplace"):
+    if has_underscore or name.strip("_") in _IN_PLACE or _has_inplace_flag(node):
         return node.args[:1] or node.kwargs
     return node.kwargs.get("out", ())
+
+
+def _has_inplace_flag(node: fx.Node) -> bool:
+    """Modules such as `nn.ELU` pass `inplace` to their function by position."""
+    names = inspect.signature(node.target).parameters if inspect.isfunction(node.target) else ()
+    by_name = dict(zip(names, node.args, strict=False)) | node.kwargs
+    return bool(by_name.get("inplace"))
 
 
 def _storages_in(argument: Any) -> set[int]:

@@ -1,9 +1,11 @@
 """Turns the dispatch mode on and off in a backward pass.
 
-The mode is on if the backward pass is guarded, may run out of memory, or has deferred tensors. Even
-then some nodes run without it. Under any mode, some of PyTorch's derivatives take the path that is
-meant for tensor subclasses. For products and linear algebra that path rounds differently. For
-indexing it allocates the gradient twice. A compiled node is not recorded either: the controller
+The mode is on if the backward pass is guarded, may run out of memory, has deferred tensors, or
+recomputes from parameters that a hook might write.
+
+Even then some nodes run without it. Under any mode, some of PyTorch's derivatives take the path
+that is meant for tensor subclasses. For products and linear algebra that path rounds differently.
+For indexing it allocates the gradient twice. A compiled node is not recorded either: the controller
 accounts for it.
 
 A node's prehook only has to turn the mode off. Autograd puts the modes back after each node.
@@ -24,6 +26,7 @@ from haversack.pytorch.eager.deferred.deferral import Deferral
 from haversack.pytorch.eager.other_threads import OtherThreads
 from haversack.pytorch.eager.state import InterceptorState
 from haversack.pytorch.eager.unrecorded import UnrecordedCode
+from haversack.pytorch.eager.write_watch import WriteWatch
 
 # The beginnings of the names of the nodes that a dispatch mode would change.
 _ROUNDS_DIFFERENTLY = (
@@ -46,12 +49,14 @@ class BackwardHooks:
         unrecorded: UnrecordedCode,
         threads: OtherThreads,
         deferral: Deferral,
+        writes: WriteWatch,
     ) -> None:
         self._state = state
         self._mode = mode
         self._unrecorded = unrecorded
         self._threads = threads
         self._deferral = deferral
+        self._writes = writes
         self._handles: list[Any] = []
 
     def begin(self, roots: list[Any], keeps_graph: bool, creates_graph: bool) -> None:
@@ -68,7 +73,7 @@ class BackwardHooks:
             return
         with dispatch.WithoutModes(), state.activations:
             needs_mode = state.running.backward_begins(roots, keeps_graph, creates_graph)
-        if needs_mode or self._deferral.is_busy:
+        if needs_mode or self._deferral.is_busy or self._writes.has_readers:
             self._mode.turn_on()
             self.hook_nodes(roots)
         else:

@@ -63,10 +63,10 @@ class Interceptor:
         self.recovery = Recovery(state)
         self.retry = Retry(self._give_back_on_any_thread)
         self.writes = WriteWatch(state, self.recovery, self.deferral.writes)
-        self.threads = OtherThreads(activations, self.recovery.give_back, self.writes.before_export)
+        self.threads = OtherThreads(activations, self.recovery.give_back, self.writes)
         self.unrecorded = UnrecordedCode(state, self._mode, self.retry.mode)
         self.backward = BackwardHooks(
-            state, self._mode, self.unrecorded, self.threads, self.deferral
+            state, self._mode, self.unrecorded, self.threads, self.deferral, self.writes
         )
         self.stale = activations.stale
 
@@ -166,7 +166,7 @@ class Interceptor:
                 return result
 
         if running.is_in_backward and not running.is_guarding_backward:
-            return self.retry.run(operator, args, kwargs)
+            return self._run_unguarded(operator, args, kwargs)
 
         follower = running.follower
         entry = follower.skipped_entry(operator) if follower and self._is_on_pass_thread() else None
@@ -189,6 +189,14 @@ class Interceptor:
             self._view_operators.add(operator)
             return operator(*args, **kwargs)
         return self._record(operator, traits, args, kwargs)
+
+    def _run_unguarded(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """In a backward pass that has room. A hook may still write what a replay is to read."""
+        traits = operators.traits_of(operator)
+        if traits.written:
+            for tensor in self.writes.needed_among_written(traits, args, kwargs):
+                self.writes.before_export(tensor)
+        return self.retry.run(operator, args, kwargs)
 
     def _try_to_defer(self, operator: Any, args: Any, kwargs: dict[str, Any], running: Pass) -> Any:
         """The operator's result if that is deferred, and otherwise `NotImplemented`."""

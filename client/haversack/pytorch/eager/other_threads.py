@@ -15,15 +15,14 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from haversack.pytorch.compat import dispatch, dynamo, tensor_info
+from haversack.pytorch.compat import dispatch, dynamo
 from haversack.pytorch.compat.patching import replaced
 from haversack.pytorch.eager import footprints, operators
 from haversack.pytorch.eager.activations import Activations
-from haversack.pytorch.eager.recorder import tensors_in
 from haversack.pytorch.eager.retry import GiveBack
-from haversack.pytorch.runtime import failures, first_calls, saved_parameters
+from haversack.pytorch.eager.write_watch import WriteWatch
+from haversack.pytorch.runtime import failures
 
 # The job's thread may be inside an operator that waits for the other. That one then gets no turn.
 _MAX_WAIT_SECONDS = 10
@@ -32,13 +31,11 @@ _SETTLING_SECONDS = 0.05
 
 
 class OtherThreads:
-    def __init__(
-        self, activations: Activations, give_back: GiveBack, before_write: Callable[[Tensor], None]
-    ) -> None:
-        """A thread calls `give_back` and `before_write` only in its turn."""
+    def __init__(self, activations: Activations, give_back: GiveBack, writes: WriteWatch) -> None:
+        """A thread gives memory back, or tells of a write, only in its turn."""
         self._activations = activations
         self._give_back = give_back
-        self._before_write = before_write
+        self._writes = writes
         self._mode = dispatch.HandlerMode(self._dispatch, set())
         self._local = threading.local()
         self._stream: torch.Stream | None = None
@@ -109,11 +106,10 @@ class OtherThreads:
 
     def _dispatch(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         traits = operators.traits_of(operator)
-        for argument in traits.written:
-            for tensor in filter(self._may_be_needed, tensors_in(argument.of(args, kwargs))):
-                with self._turn() as has_turn:
-                    if has_turn:
-                        self._before_write(tensor)
+        for tensor in self._writes.needed_among_written(traits, args, kwargs):
+            with self._turn() as has_turn:
+                if has_turn:
+                    self._writes.before_export(tensor)
         try:
             return operator(*args, **kwargs)
         except RuntimeError as error:
@@ -123,17 +119,6 @@ class OtherThreads:
             give_back = functools.partial(self.give_back, footprints.device_of(args, kwargs))
             again = functools.partial(operator, *args, **kwargs)
             return failures.try_again(error, again, give_back)
-
-    def _may_be_needed(self, tensor: Tensor) -> bool:
-        """Whether it is a parameter that was recorded, or an input of a compiled call."""
-        if not tensor_info.is_dense(tensor):
-            return False
-        storage = tensor.untyped_storage()
-        ref = self._activations.ledger.find(storage)
-        value = None if ref is None else ref.value
-        if value is not None and value.is_parameter:
-            return True
-        return first_calls.reads(storage) or saved_parameters.reads(storage)
 
     @contextmanager
     def _turn(self) -> Iterator[bool]:

@@ -289,6 +289,8 @@ class Recorder:
             if tensor is None:
                 continue
             self.oldest_written = OUTSIDE
+            if self._is_plain(tensor):
+                self._activations.on_write(tensor)
             if argument.position < len(args):
                 view = call.args[argument.position]
                 call.args[argument.position] = None

@@ -2,7 +2,8 @@
 
 A waiting operation, a deferred tensor or a compiled call may read a storage later. The recorder
 sees the operators that write it. But an optimizer's fused step, `resize_` and an export to NumPy
-reach no dispatch mode, and are reported here.
+reach no dispatch mode, and are reported here. So are the writes of operators that are not recorded:
+those of other threads, and those of a hook in a backward pass that is not guarded.
 """
 
 from __future__ import annotations
@@ -23,6 +24,8 @@ from haversack.pytorch.compat import (
     tensor_info,
 )
 from haversack.pytorch.eager.deferred.writes import Writes
+from haversack.pytorch.eager.operators import OperatorTraits
+from haversack.pytorch.eager.recorder import tensors_in
 from haversack.pytorch.eager.recovery import Recovery
 from haversack.pytorch.eager.state import InterceptorState
 from haversack.pytorch.runtime import first_calls, saved_parameters
@@ -66,6 +69,31 @@ class WriteWatch:
         ):
             self._recovery.with_retries(storage.device, copy)
 
+    @property
+    def has_readers(self) -> bool:
+        """Whether a replay or a compiled call may still read a parameter or an input."""
+        if self._state.activations.held_parameters:
+            return True
+        return first_calls.are_waiting() or saved_parameters.are_waiting()
+
+    def needed_among_written(
+        self, traits: OperatorTraits, args: Any, kwargs: dict[str, Any]
+    ) -> list[Tensor]:
+        """What an unrecorded operator writes, if someone may need its old values."""
+        written = tensors_in([argument.of(args, kwargs) for argument in traits.written])
+        return list(filter(self._may_be_needed, written))
+
+    def _may_be_needed(self, tensor: Tensor) -> bool:
+        """Whether it is a parameter that was recorded, or an input of a compiled call."""
+        if not tensor_info.is_dense(tensor):
+            return False
+        storage = tensor.untyped_storage()
+        ref = self._state.activations.ledger.find(storage)
+        value = None if ref is None else ref.value
+        if value is not None and value.is_parameter:
+            return True
+        return first_calls.reads(storage) or saved_parameters.reads(storage)
+
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         """A fused optimizer may write unseen, or inside a backward pass that has no mode."""
         state = self._state
@@ -93,7 +121,9 @@ class WriteWatch:
                 state.activations.make_parameter_opaque(tensor.untyped_storage())
 
     def _before_resize(self, storage: UntypedStorage, nbytes: int) -> None:
-        saved_parameters.ignore_writes([storage])  # FSDP will gather the same values again.
+        # FSDP will gather the same values again.
+        saved_parameters.ignore_writes([storage])
+        first_calls.ignore_writes(storage)
         state = self._state
         running = state.running
         if running is None or storage.device.type != running.start.device.type:

@@ -3,6 +3,9 @@
 The script may overwrite an input between the passes, even through `.data`. The recorder tells of
 such a write beforehand. The old values are then copied, if the call has to run again or if they are
 small. Otherwise the call can no longer be dropped.
+
+The recorder does not hear of a write by an extension's kernel. So tiny inputs that the script may
+keep, such as buffers, are copied at the call.
 """
 
 from __future__ import annotations
@@ -36,6 +39,10 @@ def _waiting_calls() -> list[FirstCall]:
     return [call for reference in _waiting.copy() if (call := reference()) is not None]
 
 
+def are_waiting() -> bool:
+    return bool(_waiting)
+
+
 def reads(storage: UntypedStorage) -> bool:
     """Whether a second run of any call would read this storage. Any thread may ask."""
     return any(call.reads(storage) for call in _waiting_calls())
@@ -44,6 +51,12 @@ def reads(storage: UntypedStorage) -> bool:
 def before_write(storage: UntypedStorage) -> None:
     for call in _waiting_calls():
         call.before_write(storage)
+
+
+def ignore_writes(storage: UntypedStorage) -> None:
+    """The storage is about to get the values back that it had at the calls."""
+    for call in _waiting_calls():
+        call.forget(storage)
 
 
 def before_step(optimizer: torch.optim.Optimizer) -> None:
@@ -103,7 +116,7 @@ class _Input:
             return  # FSDP has freed it, and will gather it again.
         else:
             # The compiled code expects the same strides, so any gaps are copied too.
-            flat = tensor.as_strided([_span(tensor)], [1])
+            flat = tensor.as_strided([tensor_info.spanned_elements(tensor)], [1])
             copy = flat.clone().as_strided(tensor.shape, tensor.stride())
         self._held = copy
         self.counter = copy
@@ -160,8 +173,11 @@ class FirstCall:
         _waiting.add(weakref.ref(self, _waiting.discard))
 
     def _let_go_if_moved(self) -> None:
-        """A library may move each layer's parameters off the device, so do not keep them there."""
-        if self._parameters and has_moved(*self._parameters[0]):
+        """A library may move each layer's parameters off the device, so do not keep them there.
+
+        A call that has been dropped cannot do without them.
+        """
+        if self._saved is None and self._parameters and has_moved(*self._parameters[0]):
             self._is_broken = True
             self._args = []
             self._inputs = []
@@ -169,7 +185,8 @@ class FirstCall:
             self._by_storage = None
 
     def _note(self, tensor: Tensor) -> _Input | None:
-        if tensor.is_inference() or hasattr(tensor, ZERO_3_MARK):
+        loses_sign_in_copy = tensor.is_conj() or tensor.is_neg()
+        if tensor.is_inference() or hasattr(tensor, ZERO_3_MARK) or loses_sign_in_copy:
             self._is_broken = True
             return None
         if not tensor_info.is_dense(tensor):
@@ -177,13 +194,15 @@ class FirstCall:
         storage = tensor.untyped_storage()
         if isinstance(tensor, nn.Parameter):
             given = _Input(tensor, is_held=True)
-            has_other_writer = storages.has_other_writer(storage)
+            may_change_unseen = storages.has_other_writer(storage)
         else:
             given = _Input(tensor, is_held=self._can_afford(storage.nbytes()))
-            has_other_writer = not storages.may_seal(storage)
+            may_change_unseen = storages.has_other_writer(storage) or not storages.may_seal(storage)
             if tensor.grad_fn is not None:
                 self.activation_bytes += storage.nbytes()
-        if has_other_writer:  # Nothing would tell of its write.
+            elif _span_bytes(tensor) <= _TINY_BYTES:
+                may_change_unseen = True
+        if may_change_unseen:
             self._keep_values(given)
         return given
 
@@ -207,6 +226,7 @@ class FirstCall:
     @property
     def is_repeatable(self) -> bool:
         """Whether all the inputs are still there, and unchanged."""
+        self._let_go_if_moved()
         return not self._is_broken and all(each.is_intact for each in self._inputs)
 
     def hold(self) -> None:
@@ -234,14 +254,15 @@ class FirstCall:
             for each in self._inputs_by_storage().pop(storages.identity(storage), ()):
                 self._keep_values(each)
 
+    def forget(self, storage: UntypedStorage) -> None:
+        self._inputs_by_storage().pop(storages.identity(storage), None)
+
     def before_step(self, parameters: Iterable[Tensor]) -> None:
         """An optimizer is about to change these parameters."""
-        if self._saved is None:
-            return
         for parameter in parameters:
             for storage in tensor_info.storages_of(parameter, self._device):
                 identity = storages.identity(storage)
-                if identity not in self._saved:
+                if self._saved is None or identity not in self._saved:
                     self.before_write(storage)
                 elif identity in self._inputs_by_storage():
                     # Autograd too would refuse a saved tensor that has changed, so make no copy.
@@ -285,14 +306,10 @@ class FirstCall:
             yield
 
 
-def _span(tensor: Tensor) -> int:
-    """The number of elements in its storage, from its first to its last."""
-    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return reach + 1 if tensor.numel() else 0
-
-
 def _span_bytes(tensor: Tensor) -> int:
-    elements = _span(tensor) if tensor_info.is_dense(tensor) else tensor.numel()
+    elements = (
+        tensor_info.spanned_elements(tensor) if tensor_info.is_dense(tensor) else tensor.numel()
+    )
     return elements * tensor.itemsize
 
 
