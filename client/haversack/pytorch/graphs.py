@@ -71,7 +71,7 @@ class Graphs:
         if self._settings.peak is not None:
             self.store.fetch()
             self.planner.expect_graphs()
-        if not compilation.pending:
+        if not compilation.pending or compilation.pending.reads_attributes:
             return
         allowed = reruns.analyze(joint, compilation.for_inductor)
         # What is kept in a checkpoint's place must be free to go, whenever memory runs short.

@@ -266,6 +266,17 @@ def test_a_step_is_noticed_without_the_optimizers_hook(kind):
 
 
 @pytest.mark.slow
+def test_a_graph_that_haversack_cannot_read_is_compiled_as_without_it(monkeypatch):
+    expected = train()
+    monkeypatch.setattr("haversack.pytorch.compat.backends._key_of", lambda _: 1 / 0)
+    with (
+        haversack.register(memory="8GiB"),
+        pytest.warns(HaversackWarning, match="no longer enforced"),
+    ):
+        assert train() == expected
+
+
+@pytest.mark.slow
 def test_a_fault_of_haversacks_own_leaves_the_job_on_its_first_plans(monkeypatch):
     limit, expected = tight(), train()
     monkeypatch.setattr("haversack.step.assignment.Assignment.best", lambda *_, **__: 1 / 0)

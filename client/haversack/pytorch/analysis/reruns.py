@@ -13,6 +13,7 @@ Any other operation that `pins.may_differ` rules a second call out.
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable
 from itertools import pairwise
 from operator import getitem
@@ -35,12 +36,16 @@ class Reruns(NamedTuple):
     """Whether the graph draws any random numbers."""
     has_draws_in_kernels: bool = False
     """Whether inductor computes random numbers inside a GPU's kernels."""
+    digest: str = ""
+    """Stands for the graph's operations. Each plan traces them anew, and might get others."""
 
 
 def analyze(graph: fx.Graph, for_inductor: bool) -> Reruns:
     """Which second calls are safe, for a joint graph that no compiler has changed yet."""
     calls = [n for n in graph.nodes if n.op == "call_function" and n.target is not getitem]
     if nodes.overwritten_afterwards(graph) or any(map(pins.has_side_effect, calls)):
+        return Reruns()
+    if _reads_past_an_input(graph, calls):
         return Reruns()
     pinned = [node for node in calls if pins.may_differ(node)]
     random = [node for node in pinned if pins.is_random(node)]
@@ -60,7 +65,25 @@ def analyze(graph: fx.Graph, for_inductor: bool) -> Reruns:
         with_any_plan=has_fixed_order and (draws.are_proven() or not from_seeds),
         has_draws=bool(random),
         has_draws_in_kernels=any(map(_is_on_gpu, from_seeds)),
+        digest=_digest(calls),
     )
+
+
+def _digest(calls: list[fx.Node]) -> str:
+    """Of the operators and their scalars. Sizes are left out, since a trace may specialise them."""
+    operations = [
+        (str(node.target), [each for each in node.args if isinstance(each, int | float)])
+        for node in calls
+        if nodes.is_operator(node.target) and nodes.tensors_in(node.meta.get("val"))
+    ]
+    return hashlib.sha256(repr(operations).encode()).hexdigest()[:16]
+
+
+def _reads_past_an_input(graph: fx.Graph, calls: list[fx.Node]) -> bool:
+    """`as_strided` may read all of an input's storage, which a copy of the input does not have."""
+    inputs = {nodes.storage_of(node) for node in graph.find_nodes(op="placeholder")}
+    strided = (node for node in calls if str(node.target) == "aten.as_strided.default")
+    return any(nodes.storage_of(node) in inputs for node in strided)
 
 
 def _is_any_in_both_passes(choices: list[fx.Node], graph: fx.Graph) -> bool:

@@ -27,6 +27,7 @@ import torch._inductor.config
 from torch import Tensor, fx
 from torch._functorch import config
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
+from torch.fx.experimental.symbolic_shapes import is_nested_int
 
 from haversack.errors import warn
 from haversack.pytorch.compat import dynamo, nodes, patches
@@ -48,21 +49,26 @@ _GATHERING_SETTINGS = (
 def install(
     adopt: Callable[[DynamoGraph], Compiled] | None,
     before: Callable[[torch.device, Sequence[Any]], None] = lambda *_: None,
+    forgiving: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> AbstractContextManager[None]:
     """Route Dynamo's graphs to `adopt`, until the context ends.
 
     Args:
         adopt: Returns what Dynamo is to call for a graph. None puts PyTorch's own way back.
         before: Is given each graph's device and example inputs first.
+        forgiving: Makes a context that swallows an error. The graph then goes PyTorch's own way.
     """
     stock: Callable[..., Compiled] = patches.CALL_BACKEND.stock
 
     def call(backend: Any, module: fx.GraphModule, inputs: list[Any], **options: Any) -> Compiled:
         assert adopt is not None
         before(_device_of(inputs), inputs)
-        if TracingContext.try_get() is None:
-            return stock(backend, module, inputs, **options)
-        return adopt(DynamoGraph(functools.partial(stock, backend, **options), module, inputs))
+        compile_stock = functools.partial(stock, backend, **options)
+        graph = None
+        if is_tracing():
+            with forgiving():
+                graph = DynamoGraph(compile_stock, module, inputs)
+        return compile_stock(module, inputs) if graph is None else adopt(graph)
 
     return patches.CALL_BACKEND.by(stock if adopt is None else call)
 
@@ -85,7 +91,10 @@ class DynamoGraph:
         self._compile_id = CompileContext.current_compile_id()
         self._known_guards: int | None = None
         """How many guards on sizes the first compilation has left. None before that."""
+        self._inductor_settings = torch._inductor.config.save_config_portable()
         self.writes = InputWrites(module)
+        self.attributes = _attributes_of(module)
+        """The tensors that it reads without being given them, as after `mark_static_address`."""
         self.has_grad_mode = torch.is_grad_enabled()
         self.device = _device_of(inputs)
         self.key = _key_of(module)
@@ -112,7 +121,7 @@ class DynamoGraph:
         self._symbols = {
             position: value.node.expr
             for position, value in enumerate(inputs)
-            if isinstance(value, torch.SymInt) and value.node.expr.is_Symbol
+            if _is_symbolic_size(value)
         }
         """The symbolic sizes, by their position among the inputs."""
         self._extent_formula = _extent_formula(values, set(self._symbols.values()))
@@ -144,6 +153,7 @@ class DynamoGraph:
         if pending is not None:
             sizes = pending.request.sizes
             pending.has_grad_mode = self.has_grad_mode
+            pending.reads_attributes = bool(self.attributes)
             pending.dims = dict(zip(self._dims, self.dims(sizes or self.traced_sizes), strict=True))
         is_first = self._known_guards is None
         shape_env = self._fake_mode.shape_env
@@ -204,14 +214,30 @@ class DynamoGraph:
 
     @contextmanager
     def _as_in_dynamo(self) -> Iterator[None]:
-        """Restore what Dynamo had set up around the first compilation."""
+        """Restore what Dynamo and the script had set up around the first compilation."""
+        settings: Any = torch._inductor.config
+        now = settings.save_config_portable()
+        first = self._inductor_settings
         with (
+            settings.patch({name: value for name, value in first.items() if value != now[name]}),
             compile_context(CompileContext(self._compile_id)),
             tracing(TracingContext(self._fake_mode)),
             dynamo.as_a_compilation(),
             replaced(self._fake_mode.shape_env, "frozen", False),
         ):
             yield
+
+
+def _is_symbolic_size(value: Any) -> bool:
+    """The ragged size of a nested tensor is a symbol too, but stands for no number."""
+    return (
+        isinstance(value, torch.SymInt) and not is_nested_int(value) and value.node.expr.is_Symbol
+    )
+
+
+def _attributes_of(module: fx.GraphModule) -> list[Tensor]:
+    read = [attrgetter(str(each.target))(module) for each in module.graph.find_nodes(op="get_attr")]
+    return nodes.tensors_in([read, list(module.parameters()), list(module.buffers())])
 
 
 def _key_of(module: fx.GraphModule) -> str:

@@ -57,6 +57,8 @@ class PendingCompile:
     dims: dict[Any, int] = field(default_factory=dict)
     """The symbols that the graph's tensors grow with, and their values."""
     has_grad_mode: bool = True
+    reads_attributes: bool = False
+    """Whether some tensors are not among a call's arguments, so that no copy could replace them."""
     keeps_checkpoints: bool = False
     """Whether the script's checkpoints must stay, since its calls could not give memory back."""
     name: str = ""

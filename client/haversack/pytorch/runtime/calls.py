@@ -73,7 +73,7 @@ def _forward(context: CallContext, call: RunningCall, args: tuple[Any, ...]) -> 
     if node:
         waiting = _WaitingCall(context, call, node, first)
         if call.option.cost:
-            waiting.keep_old_parameters(args)
+            waiting.keep_old_parameters([*args, *graph.dynamo_graph.attributes])
         if pool := host.of(context.device):
             waiting.allow_offloading(OffloadedCall(pool), args, results)
         if graph.returns_logits:

@@ -57,7 +57,9 @@ class TrainingJob:
         state = self._state
         compiled = self._compiled
         with ExitStack() as undo:
-            undo.enter_context(backends.install(compiled.adopt, compiled.before_compiling))
+            undo.enter_context(
+                backends.install(compiled.adopt, compiled.before_compiling, state.forgiving)
+            )
             undo.enter_context(module_calls.install(self._uncompiled))
             undo.enter_context(storages.noting_exports(state.interceptor.writes.before_export))
             undo.enter_context(state.interceptor.threads.install())

@@ -78,7 +78,8 @@ class SecondRun:
         with context.forgiving(), first.with_settings():
             shortage = context.controller.shortage
             leaner = shortage.leaner_option(context.graph, self._call, context.sizes)
-        if leaner is not None and self.drop():
+        # Compiling that plan may have shown that it computes something else.
+        if leaner is not None and context.graph.reruns.with_any_plan and self.drop():
             self._code = context.graph.code[leaner.request]
             context.tracker.call_dropped(self._call)
 
@@ -137,9 +138,10 @@ class SecondRun:
         with context.forgiving(), first.with_settings():
             shortage = context.controller.shortage
             option = shortage.option_after_failure(context.graph, self._call, context.sizes)
-        if option is not None:
-            self._code = context.graph.code[option.request]
-        return option is not None
+        if option is None or not context.graph.reruns.with_any_plan:
+            return False
+        self._code = context.graph.code[option.request]
+        return True
 
     @dynamo.untraced
     def _backward_after_drop(self, gradients: list[Any]) -> Any:

@@ -48,6 +48,8 @@ class CompiledGraph:
         """For each request: whether its code may run with these values of the symbolic sizes."""
         self._outdated: set[CompileRequest | None] = set()
         """The requests that are to be compiled again at their next use."""
+        self._digests: set[str] = set()
+        """It has more than one if the plans do not all compute the same."""
 
         # What the job has shown. Later compilations take it into account.
         self.has_run = False
@@ -118,7 +120,10 @@ class CompiledGraph:
     def _note_figures(self, request: CompileRequest, figures: GraphFigures) -> None:
         self.may_run_again = figures.is_pure
         self.overwrites_saved = figures.for_inductor
+        self._digests.add(figures.reruns.digest)
         self.reruns = figures.reruns
+        if len(self._digests) > 1:  # As if a function under `allow_in_graph` has read a global.
+            self.reruns = figures.reruns._replace(with_any_plan=False)
         self.undoes_checkpoints = figures.undoes_checkpoints
         self.has_backward = figures.has_backward
         self.returns_logits = figures.returned_bytes > 0
