@@ -95,6 +95,23 @@ def test_a_buffer_may_be_updated_before_the_backward_pass(through_data, backend,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
+def test_a_graph_may_return_a_view_of_an_input_that_is_then_overwritten(backend):
+    def step(compiler):
+        model, batch = blocks(Block, depth=4)
+        loss, flat = compiler(lambda x: (model(x @ torch.eye(32)), x.view(-1)))(batch)
+        flat.zero_()
+        assert not batch.any()
+        loss.backward()
+        return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+    with haversack.register(peak="min") as registration:
+        actual = step(partial(torch.compile, backend=backend))
+    assert error(actual, step(lambda function: function)) < 1e-4
+    assert_recomputes(registration)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_nested_regions_are_planned_as_one_graph(backend):
     def job(block=kinds.Region):
         model, batch = blocks(block, depth=6)

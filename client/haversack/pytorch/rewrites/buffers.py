@@ -40,10 +40,12 @@ class Buffers(Rewrite):
 
 def _offer_copies(joint: Joint, at_risk: AtRisk) -> list[fx.Node]:
     """Makes the readers of each large input and of each result read a copy, which is pinned."""
+    large_storages = {nodes.storage_of(node) for node in joint.inputs if node.name in at_risk.large}
+    # A large input counts as a result if the graph returns a view of it.
     result_storages = {
         nodes.storage_of(node)
         for position, node in forward_results(joint).items()
-        if position in at_risk.results
+        if position in at_risk.results or nodes.storage_of(node) in large_storages
     }
     copies = []
     for node in list(joint.forward):
