@@ -249,6 +249,44 @@ class GathersParametersAgain(Script):
             each.data.copy_(shard)
 
 
+class GathersFlatParameterAgain(Script):
+    """As under FSDP1, the graph gets a view, and the storage must stay empty until it is filled."""
+
+    room = 1.45
+
+    def set_up(self):
+        self.flat = nn.Parameter(torch.randn(5 * ROWS * WIDTH))
+        self.storage = self.flat.untyped_storage()
+
+    def graph(self, x, view):
+        return self.model(x + view).square().mean()
+
+    def forward(self, x):
+        self.flat.grad = None
+        return self.compiled(x, self.flat[: x.numel()].view_as(x))
+
+    def before_shortage(self):
+        self.shard = self.flat.detach().clone()
+        self.storage.resize_(0)
+
+    def after_shortage(self):
+        assert self.storage.nbytes() == 0
+        self.storage.resize_(self.shard.nbytes)
+        self.flat.data.fill_(torch.nan)
+        self.flat.data.copy_(self.shard)
+
+
+class RunsShortWhileGathering(GathersFlatParameterAgain):
+    def shortage(self):
+        pass
+
+    def after_shortage(self):
+        self.storage.resize_(self.shard.nbytes)
+        self.flat.data.fill_(torch.nan)
+        Script.shortage(self)
+        self.flat.data.copy_(self.shard)
+
+
 # Settings that hold only during the forward pass.
 
 SCALE = {"now": 1.0}

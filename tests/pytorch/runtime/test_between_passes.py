@@ -8,6 +8,7 @@ import torch
 import haversack
 from haversack.pytorch.eager import replay
 from haversack.pytorch.runtime.first_calls import FirstCall
+from tests.pytorch import long_run
 from tests.pytorch.runtime import between_passes as scripts
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::haversack.HaversackWarning")]
@@ -25,6 +26,11 @@ def resident_bytes():
             model(torch.ones(2)).sum().backward()
             optimizer.step()
         return registration.step.resident_bytes
+
+
+@pytest.fixture(autouse=True)
+def _as_in_a_long_run(monkeypatch):
+    monkeypatch.setattr("haversack.step.payback.Payback.of", long_run.worth_it)
 
 
 def counted(monkeypatch, owner, name):
@@ -52,6 +58,8 @@ def assert_same_gradient(script, resident_bytes):
         scripts.CompiledActivationWorksInPlace,
         scripts.SwapsParametersOut,
         scripts.GathersParametersAgain,
+        scripts.GathersFlatParameterAgain,
+        scripts.RunsShortWhileGathering,
         scripts.SwitchesAnOpaqueFunction,
         scripts.PatchesInductor,
         scripts.TakesJaggedInput,
@@ -91,3 +99,20 @@ def test_a_plan_recomputes_from_the_old_parameters(script, backend, resident_byt
     replays = counted(monkeypatch, replay, "_call")
     assert_same_gradient(Lean, resident_bytes)
     assert replays or backend
+
+
+def test_many_small_calls_do_not_each_copy_their_buffers():
+    torch.compiler.reset()
+    cell, buffer = torch.nn.Linear(128, 128), torch.randn(128, 128)
+    compiled = torch.compile(lambda state: cell(state + buffer[:32]).tanh(), backend="aot_eager")
+    optimizer = torch.optim.SGD(cell.parameters(), 0.01)
+    with haversack.register(memory="8GiB") as registration:
+        state = torch.zeros(32, 128, requires_grad=True)
+        for _ in range(100):
+            state = compiled(state)
+        state.sum().backward()
+        optimizer.step()
+        step = registration.step
+
+    saved_bytes = 100 * 2 * 32 * 128 * 4
+    assert step.measured_bytes - step.resident_bytes < 1.2 * saved_bytes

@@ -108,7 +108,7 @@ def _first_call(context: CallContext, call: RunningCall, args: tuple[Any, ...]) 
     if not call.option.offloads_saved:
         max_held_bytes = int(share * context.tracker.optional_saved_bytes(call))
     with dispatch.WithoutModes():
-        return FirstCall(args, context.device, reruns.has_draws, max_held_bytes)
+        return FirstCall(args, context.device, reruns.has_draws, call.held.saved, max_held_bytes)
 
 
 def input_bytes(args: Iterable[Any]) -> int:

@@ -5,7 +5,8 @@ such a write beforehand. The old values are then copied, if the call has to run 
 small. Otherwise the call can no longer be dropped.
 
 The recorder does not hear of a write by an extension's kernel. So tiny inputs that the script may
-keep, such as buffers, are copied at the call.
+keep, such as buffers, are copied at the call. A call that saves too little to afford that is never
+dropped.
 """
 
 from __future__ import annotations
@@ -27,6 +28,9 @@ from haversack.pytorch.runtime.saved_parameters import has_moved
 
 # An input this small is always held, or copied before a write.
 _TINY_BYTES = 64 << 10
+# The copies that a call makes at once may take this share of what it saves, and these bytes more.
+_COPIED_SHARE = 1 / 32
+_COPIED_BYTES = 4 << 10
 # An input this small is copied as soon as its call is dropped.
 _SMALL_BYTES = 1 << 20
 _waiting: set[weakref.ref[FirstCall]] = set()
@@ -74,7 +78,16 @@ def stepped_by(optimizer: torch.optim.Optimizer) -> Iterator[Tensor]:
 class _Input:
     """A tensor that the call was given."""
 
-    __slots__ = ("_held", "_layout", "_requires_grad", "_storage", "_version", "counter", "is_copy")
+    __slots__ = (
+        "_held",
+        "_layout",
+        "_nbytes",
+        "_requires_grad",
+        "_storage",
+        "_version",
+        "counter",
+        "is_copy",
+    )
 
     def __init__(self, tensor: Tensor, is_held: bool) -> None:
         """Unless it `is_held`, it does not keep its memory alive."""
@@ -90,18 +103,24 @@ class _Input:
         else:
             self.counter = storages.version_counter_of(tensor)
             self._storage = weakref.ref(tensor.untyped_storage())
+            self._nbytes = tensor.untyped_storage().nbytes()
             self._layout = layout_of(tensor)
+
+    def _whole_storage(self) -> UntypedStorage | None:
+        """None if it has been freed or shrunk. A new tensor would grow it, with any values."""
+        storage = self._storage()
+        return storage if storage is not None and storage.nbytes() >= self._nbytes else None
 
     def peek(self) -> Tensor | None:
         """The input, or None if it has been freed."""
         if self._held is not None:
             return self._held
-        storage = self._storage()
+        storage = self._whole_storage()
         return None if storage is None else storages.tensor_on(storage, *self._layout)
 
     @property
     def is_intact(self) -> bool:
-        is_alive = self._held is not None or self._storage() is not None
+        is_alive = self._held is not None or self._whole_storage() is not None
         return is_alive and tensor_info.version_of(self.counter) == self._version
 
     def hold(self) -> None:
@@ -132,7 +151,12 @@ class FirstCall:
     """The arguments and the settings of one call. Use it with the dispatch modes off."""
 
     def __init__(
-        self, args: Sequence[Any], device: torch.device, has_draws: bool, max_held_bytes: int
+        self,
+        args: Sequence[Any],
+        device: torch.device,
+        has_draws: bool,
+        saved_bytes: int,
+        max_held_bytes: int,
     ) -> None:
         """Make it before the call.
 
@@ -140,10 +164,14 @@ class FirstCall:
             args: The call's arguments.
             device: The device that it runs on.
             has_draws: Whether the graph draws random numbers.
+            saved_bytes: What the call will save for its backward pass.
             max_held_bytes: How much of the inputs may be kept alive only for a second run.
         """
         self._device = device
         self._spare_bytes = max_held_bytes
+        self._bytes_for_copies = _COPIED_BYTES + int(_COPIED_SHARE * saved_bytes)
+        self._refilled: set[int] = set()
+        """The identities of the storages that will get their values back, as under FSDP."""
         self._is_broken = False
         """Whether something has happened that rules out a second run."""
         self._saved: set[int] | None = None
@@ -192,7 +220,8 @@ class FirstCall:
         if not tensor_info.is_dense(tensor):
             return _Input(tensor, is_held=True)
         storage = tensor.untyped_storage()
-        if isinstance(tensor, nn.Parameter):
+        # FSDP1 passes views of its flat parameter.
+        if isinstance(tensor, nn.Parameter) or isinstance(storages.base_of(tensor), nn.Parameter):
             given = _Input(tensor, is_held=True)
             may_change_unseen = storages.has_other_writer(storage)
         else:
@@ -201,10 +230,18 @@ class FirstCall:
             if tensor.grad_fn is not None:
                 self.activation_bytes += storage.nbytes()
             elif _span_bytes(tensor) <= _TINY_BYTES:
-                may_change_unseen = True
+                self._copy_at_once(given, _span_bytes(tensor))
+                return given
         if may_change_unseen:
             self._keep_values(given)
         return given
+
+    def _copy_at_once(self, given: _Input, nbytes: int) -> None:
+        self._bytes_for_copies -= nbytes
+        if self._bytes_for_copies >= 0:
+            given.copy()
+        else:
+            self._is_broken = True
 
     def _can_afford(self, nbytes: int) -> bool:
         """Whether so many more bytes may be held. If so, they come off the spare bytes."""
@@ -255,7 +292,9 @@ class FirstCall:
                 self._keep_values(each)
 
     def forget(self, storage: UntypedStorage) -> None:
-        self._inputs_by_storage().pop(storages.identity(storage), None)
+        self._refilled.add(storages.identity(storage))
+        if self._by_storage is not None:
+            self._by_storage.pop(storages.identity(storage), None)
 
     def before_step(self, parameters: Iterable[Tensor]) -> None:
         """An optimizer is about to change these parameters."""
@@ -274,7 +313,8 @@ class FirstCall:
             by_storage = defaultdict(list)
             for each in self._inputs:
                 for storage in _storages_of(each.peek(), self._device):
-                    by_storage[storages.identity(storage)].append(each)
+                    if storages.identity(storage) not in self._refilled:
+                        by_storage[storages.identity(storage)].append(each)
             self._by_storage = by_storage
         return by_storage
 
