@@ -1,7 +1,7 @@
 """Turns the dispatch mode on and off in a backward pass.
 
 The mode is on if the backward pass is guarded, may run out of memory, has deferred tensors, or
-recomputes from parameters that a hook might write.
+replays or runs a graph again from parameters that a hook might write.
 
 Even then some nodes run without it. Under any mode, some of PyTorch's derivatives take the path
 that is meant for tensor subclasses. For products and linear algebra that path rounds differently.

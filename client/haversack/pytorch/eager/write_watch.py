@@ -71,10 +71,8 @@ class WriteWatch:
 
     @property
     def has_readers(self) -> bool:
-        """Whether a replay or a compiled call may still read a parameter or an input."""
-        if self._state.activations.held_parameters:
-            return True
-        return first_calls.are_waiting() or saved_parameters.are_waiting()
+        """Whether a replay or a dropped call is still to read a parameter or an input."""
+        return bool(self._state.activations.held_parameters) or first_calls.any_is_dropped()
 
     def needed_among_written(
         self, traits: OperatorTraits, args: Any, kwargs: dict[str, Any]

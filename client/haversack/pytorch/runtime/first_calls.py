@@ -43,8 +43,8 @@ def _waiting_calls() -> list[FirstCall]:
     return [call for reference in _waiting.copy() if (call := reference()) is not None]
 
 
-def are_waiting() -> bool:
-    return bool(_waiting)
+def any_is_dropped() -> bool:
+    return any(call.is_dropped for call in _waiting_calls())
 
 
 def reads(storage: UntypedStorage) -> bool:
@@ -259,6 +259,10 @@ class FirstCall:
             given.copy()
         else:
             self._is_broken = True
+
+    @property
+    def is_dropped(self) -> bool:
+        return self._saved is not None
 
     @property
     def is_repeatable(self) -> bool:

@@ -41,10 +41,6 @@ def _waiting_calls() -> list[SavedParameters]:
     return [call for reference in _waiting.copy() if (call := reference()) is not None]
 
 
-def are_waiting() -> bool:
-    return bool(_waiting)
-
-
 def reads(storage: UntypedStorage) -> bool:
     """Whether any call may recompute from this storage. Any thread may ask."""
     return any(call.reads(storage) for call in _waiting_calls())
