@@ -8,7 +8,7 @@ before its backward pass. That is right only if the graph
 - makes no discrete choice that both its results and its gradients follow from. A second call may
   round differently, and the gradients would then go to another expert than the loss came from.
 
-Any other operation that `pins.may_differ` rules a second call out.
+A second call is also ruled out by any other operation for which `pins.may_differ` is true.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ def analyze(graph: fx.Graph, for_inductor: bool) -> Reruns:
 
 
 def _digest(calls: list[fx.Node]) -> str:
-    """Of the operators and their scalars. Sizes are left out, since a trace may specialise them."""
+    """Hashes the operators and their scalars. It omits sizes, which a trace may specialise."""
     operations = [
         (str(node.target), [each for each in node.args if isinstance(each, int | float)])
         for node in calls

@@ -205,7 +205,7 @@ class FirstCall:
 
         A call that has been dropped cannot do without them.
         """
-        if self._saved is None and self._parameters and has_moved(*self._parameters[0]):
+        if not self.is_dropped and self._parameters and has_moved(*self._parameters[0]):
             self._is_broken = True
             self._args = []
             self._inputs = []
@@ -255,7 +255,7 @@ class FirstCall:
         tensor = given.peek()
         if tensor is None or not given.is_intact:
             return
-        if self._saved is not None or self._can_afford(_span_bytes(tensor)):
+        if self.is_dropped or self._can_afford(_span_bytes(tensor)):
             given.copy()
         else:
             self._is_broken = True

@@ -122,7 +122,7 @@ class CompiledGraph:
         self.overwrites_saved = figures.for_inductor
         self._digests.add(figures.reruns.digest)
         self.reruns = figures.reruns
-        if len(self._digests) > 1:  # As if a function under `allow_in_graph` has read a global.
+        if len(self._digests) > 1:  # A function under `allow_in_graph` may have read a global.
             self.reruns = figures.reruns._replace(with_any_plan=False)
         self.undoes_checkpoints = figures.undoes_checkpoints
         self.has_backward = figures.has_backward
